@@ -1,0 +1,23 @@
+# Each target does its own set-up, into .venv.
+PYTHON ?= python3
+VENV := .venv
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test test-all setup
+
+# Further flags of `litflock train` go in FLAGS, as in: make demo FLAGS="--epochs 10"
+demo: $(INSTALLED)
+	$(VENV)/bin/python -m litflock.scripts.demo $(FLAGS)
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -e '.[dev]'
+	touch $@

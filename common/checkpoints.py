@@ -1,0 +1,58 @@
+"""Checkpoints that are whole or absent, and that run no code when they load."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from typing_extensions import override
+
+from litflock.common.atomic import atomic_path
+from litflock.common.errors import UsageError
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU with `weights_only=True`."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UsageError(f"There is no checkpoint at {file}. Check the path.")
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file):
+            raise UsageError(
+                f"The checkpoint {file} holds objects beyond tensors and plain values. "
+                "If you trust it, allow them with torch.serialization.add_safe_globals."
+            ) from error
+        raise UsageError(f"The checkpoint {file} is truncated or damaged. Use an earlier one.") from error
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Write beside the target and rename, so that a kill never costs the last good checkpoint.
+
+    Lightning's own writer goes through the system's temporary folder, and copies where that is another disk.
+    """
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if _is_remote(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with atomic_path(Path(path).expanduser()) as scratch, scratch.open("wb") as stream:
+            torch.save(checkpoint, stream)
+
+    @override
+    def load_checkpoint(
+        self, path: Any, map_location: Callable[..., Any] | None = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if _is_remote(path) or weights_only is False:
+            return super().load_checkpoint(path, weights_only=weights_only is not False)
+        return load_checkpoint(path)
+
+
+def _is_remote(path: Any) -> bool:
+    return "://" in str(path)

@@ -1,0 +1,31 @@
+import os
+import signal
+
+# Set before torch loads: tests run side by side, and never reach a network.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ["LITFLOCK_OFFLINE"] = "1"
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+import pytest  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_environment(tmp_path, tmp_path_factory, monkeypatch):
+    """Lightning writes logs to the working folder, and seeds and ranks to the environment."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    # The tests share a cache, so that each kernel is compiled once.
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
+    os.environ["LITFLOCK_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+    yield
+    os.environ.clear()
+    os.environ.update(before)
