@@ -1,0 +1,33 @@
+"""The skewed data of the decentralized-learning papers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from litflock.datamodules.partitioned import PartitionedDataModule
+from litflock.datamodules.partitioners.inputs import check_alpha
+
+
+class DirichletDataModule(PartitionedDataModule):
+    """Split any data module's training set into equal shards with skewed classes, by `dirichlet_partition`.
+
+    Under gossip each node reads its own shard; other strategies see the pooled data. Evaluation data is not split.
+
+    >>> from litflock.datamodules import SyntheticDataModule
+    >>> data = DirichletDataModule(SyntheticDataModule(batch_size=32), nodes=16, alpha=0.1, seed=0)
+
+    Args:
+        data: A data module whose `train_dataloader` returns one DataLoader over an indexable data set.
+        nodes: The number of shards.
+        alpha: Above 0. At 1 the skew is mild; at 0.01 a node sees about two classes of ten.
+        seed: The same seed gives the same shards in every process.
+        labels: One label per training sample, where they cannot be read from the data set.
+    """
+
+    def __init__(
+        self, data: LightningDataModule, nodes: int, alpha: float, seed: int = 0, labels: Sequence[Any] | None = None
+    ) -> None:
+        check_alpha(alpha)
+        super().__init__(data, nodes, "dirichlet", {"alpha": alpha}, seed, labels)
+        self.alpha = alpha

@@ -1,0 +1,1 @@
+"""Class-per-folder image trees: finding, indexing, labelling and decoding them."""

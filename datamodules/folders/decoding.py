@@ -1,0 +1,91 @@
+"""Turns an image file of any usual kind into upright 8-bit RGB."""
+
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from litflock.common.errors import UsageError
+from litflock.datamodules.folders.tree import Listing
+
+log = logging.getLogger("lightning.pytorch.litflock")
+MAX_PIXELS = 80_000_000
+#: Told apart by content, not by suffix. Pillow's other formats include some that start a program.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_image(path: Path, max_pixels: int = MAX_PIXELS, *, thumbnail: bool = False) -> Image.Image:
+    """Decode the file, or raise a `UsageError` that names it. `thumbnail` lets a JPEG decode smaller and sooner."""
+    Image.init()
+    try:
+        with path.open("rb") as file:
+            image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+            if image.width * image.height > max_pixels:
+                raise ValueError(f"at {image.width} by {image.height} it is over the limit of {max_pixels:,} pixels")
+            if thumbnail:
+                image.draft(None, (1, 1))
+            image.load()
+            return _rgb(_upright(image))
+    except UnidentifiedImageError:
+        cause = "it is not an image" if path.stat().st_size else "the file is empty"
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        cause = str(error).rstrip(".")
+    raise UsageError(f"Cannot use the image {path}: {cause}. Replace or remove it, or set on_bad_image='skip'.")
+
+
+def without_bad_images(listing: Listing, max_pixels: int) -> Listing:
+    """Try every image now, so that lengths, shards and accuracies count the same images throughout the run."""
+
+    def bad_among(indices: np.ndarray) -> list[int]:
+        return [index for index in indices if not _is_readable(listing.path(index), max_pixels)]
+
+    count = len(listing.files)
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        chunks = np.array_split(np.arange(count), 1 + count // 256)
+        bad = [index for found in pool.map(bad_among, chunks) for index in found]
+    if len(bad) == count:
+        raise UsageError(f"None of the {count} images in {listing.root} can be read. Get them again.")
+    if bad:
+        examples = ", ".join(os.fsdecode(name) for name in listing.files[bad[:10]])
+        log.warning(
+            f"Skipped {len(bad)} bad of {count} images in {listing.root}: {examples}{', ...' * (len(bad) > 10)}"
+        )
+    return listing[np.delete(np.arange(count), bad)]
+
+
+def _is_readable(path: Path, max_pixels: int) -> bool:
+    try:
+        read_image(path, max_pixels, thumbnail=True)
+    except UsageError:
+        return False
+    return True
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # Not ImageOps.exif_transpose: it also writes the EXIF data back, and fails on the damaged ones that photos carry.
+    try:
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit values at 255, which leaves a white image.
+        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")
