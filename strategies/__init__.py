@@ -1,0 +1,8 @@
+"""Strategies for unequal machines. The import registers their names, as in `Trainer(strategy="gossip")`."""
+
+from litflock.strategies.balanced import BalancedDDPStrategy
+from litflock.strategies.burst import BurstParallelStrategy
+from litflock.strategies.gossip.algorithms import GUT, Relay
+from litflock.strategies.gossip.strategy import GossipStrategy
+
+__all__ = ["GUT", "BalancedDDPStrategy", "BurstParallelStrategy", "GossipStrategy", "Relay"]

@@ -1,0 +1,1 @@
+"""Gossip training: N nodes on P processes, with no central server."""

@@ -1,0 +1,42 @@
+"""Update rules: where the gradient is taken, how it is rewritten, what is sent and how it is mixed."""
+
+from litflock.strategies.gossip.algorithms.all_reduce import AllReduce
+from litflock.strategies.gossip.algorithms.base import Algorithm, Links, LocalOptimizer, Setup, Step, Suits
+from litflock.strategies.gossip.algorithms.choco import Choco
+from litflock.strategies.gossip.algorithms.d2 import D2
+from litflock.strategies.gossip.algorithms.dpa import DPA
+from litflock.strategies.gossip.algorithms.dpa_1g import DPA1G
+from litflock.strategies.gossip.algorithms.dsgd import DSGD
+from litflock.strategies.gossip.algorithms.gradient_tracking import GradientTracking
+from litflock.strategies.gossip.algorithms.gut import GUT, QGGUTm
+from litflock.strategies.gossip.algorithms.momentum_tracking import MomentumTracking
+from litflock.strategies.gossip.algorithms.push_sum import PushSum
+from litflock.strategies.gossip.algorithms.qg_dsgdm import QGDSGDm
+from litflock.strategies.gossip.algorithms.registry import ALGORITHMS, AlgorithmEntry, algorithm_entry, build_algorithm
+from litflock.strategies.gossip.algorithms.relay import Relay
+
+__all__ = [
+    "ALGORITHMS",
+    "D2",
+    "DPA",
+    "DPA1G",
+    "DSGD",
+    "GUT",
+    "Algorithm",
+    "AlgorithmEntry",
+    "AllReduce",
+    "Choco",
+    "GradientTracking",
+    "Links",
+    "LocalOptimizer",
+    "MomentumTracking",
+    "PushSum",
+    "QGDSGDm",
+    "QGGUTm",
+    "Relay",
+    "Setup",
+    "Step",
+    "Suits",
+    "algorithm_entry",
+    "build_algorithm",
+]

@@ -1,0 +1,35 @@
+"""Which rule suits which graph and optimizer, as the Markdown table of the docs. Run this module to print it."""
+
+from litflock.strategies.gossip.algorithms.registry import ALGORITHMS
+
+_HEADER = ["Rule", "Directed", "Time-varying", "Unbalanced", "Optimizer", "Local steps", "γ", "Models sent"]
+
+
+def suitability_table() -> str:
+    rows = []
+    for name, entry in ALGORITHMS.items():
+        suits = entry.rule.suits
+        graphs = [_yes_no(each) for each in (suits.directed, suits.time_varying, suits.unbalanced)]
+        options = [_yes_no(each) for each in (suits.local_steps, suits.averaging_rate)]
+        rows.append([f"`{name}`", *graphs, suits.optimizer, *options, entry.traffic])
+    return _markdown(_HEADER, rows)
+
+
+def defaults_table() -> str:
+    rows = [
+        [f"`{name}`", entry.summary, f"{entry.lr:g}", f"{entry.momentum:g}", entry.schedule, f"{entry.warmup:g}"]
+        for name, entry in ALGORITHMS.items()
+    ]
+    return _markdown(["Rule", "Idea", "`--lr`", "`--momentum`", "`--schedule`", "`--warmup`"], rows)
+
+
+def _yes_no(value: bool) -> str:
+    return "yes" if value else "no"
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+if __name__ == "__main__":
+    print(defaults_table(), suitability_table(), sep="\n\n")

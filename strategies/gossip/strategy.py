@@ -1,0 +1,446 @@
+"""The Lightning strategy: short hooks that hand over to the current run."""
+
+import atexit
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from litflock.common.checkpoints import AtomicCheckpointIO
+from litflock.common.errors import UsageError
+from litflock.common.events import StrategyEvents
+from litflock.common.options import checked_integer
+from litflock.strategies.gossip import checkpoint as saved
+from litflock.strategies.gossip import internals, refusals
+from litflock.strategies.gossip.algorithms import Algorithm, build_algorithm
+from litflock.strategies.gossip.graphs import Topology, build_topology
+from litflock.strategies.gossip.hooks import install_hooks
+from litflock.strategies.gossip.loader import node_loader
+from litflock.strategies.gossip.outcome import Outcome
+from litflock.strategies.gossip.peers import PeerError, Peers
+from litflock.strategies.gossip.placement import place_nodes
+from litflock.strategies.gossip.run import Run
+from litflock.strategies.gossip.settings import Settings
+from litflock.strategies.gossip.streams import Position
+from litflock.strategies.gossip.training import TrainingRun
+
+
+class GossipStrategy(DDPStrategy):
+    """Trains N nodes on P processes. Each node has its own model and data, and talks only to its neighbours.
+
+    >>> trainer = Trainer(strategy=GossipStrategy(nodes=16, graph="ring", algorithm="dsgd"), devices=1)
+
+    The LightningModule needs no change. After `fit` it holds the average of the nodes.
+
+    Args:
+        nodes: N. By default one per process. A batch size is per node.
+        graph: A name, a networkx graph, a mixing matrix, an edge list or the path of one.
+        algorithm: The update rule: a name, an import path or an `Algorithm`.
+        final_rounds: Gossip-only rounds after training, validation and the last checkpoint.
+        fuse: Run a process's nodes as one network: `"auto"` where that is exact and faster, True or False.
+        averaging_rate: γ, which means `W ← I + γ(W − I)`.
+        local_steps: Optimizer steps per exchange.
+        message_dtype: `"float16"` or `"bfloat16"` halves the traffic.
+        mix_buffers: Mix float buffers, such as BatchNorm's statistics, along with the weights.
+        log_per_node: Log each node's value too, as `KEY_node0` and so on.
+        seed: For the nodes' data order and random numbers. By default that of `seed_everything`, or torch's.
+        timeout: Seconds that a process waits for another before the job ends.
+        start_method: How Lightning starts the processes. By default `"fork"` in a notebook, else `"popen"`.
+        process_group_backend: By default NCCL on GPUs, and gloo on CPUs.
+        cluster_environment: By default the one that Lightning detects.
+    """
+
+    strategy_name = "gossip"
+
+    def __init__(
+        self,
+        nodes: int | None = None,
+        graph: Any = "ring",
+        algorithm: str | Algorithm = "dsgd",
+        final_rounds: int = 0,
+        fuse: bool | str = "auto",
+        *,
+        averaging_rate: float = 1.0,
+        local_steps: int = 1,
+        message_dtype: str | None = None,
+        mix_buffers: bool = False,
+        log_per_node: bool = False,
+        seed: int | None = None,
+        timeout: float | timedelta = 1800.0,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
+        process_group_backend: str | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+    ) -> None:
+        super().__init__(
+            start_method=start_method or ("fork" if internals.is_interactive() else "popen"),
+            process_group_backend=process_group_backend,
+            cluster_environment=cluster_environment,
+        )
+        self._settings = Settings.checked(
+            final_rounds=final_rounds,
+            fuse=fuse,
+            averaging_rate=averaging_rate,
+            local_steps=local_steps,
+            message_dtype=message_dtype,
+            mix_buffers=mix_buffers,
+            log_per_node=log_per_node,
+            seed=seed,
+            timeout=timeout,
+        )
+        self.algorithm = build_algorithm(algorithm)
+        self.events = StrategyEvents()
+        self.outcome = Outcome()
+        self._graph = graph
+        self._topology = None if nodes is None else build_topology(graph, checked_integer("nodes", nodes, 1))
+        self._section: dict[str, Any] | None = None
+        self._position = Position(seed=0)
+        #: The current or latest run, and the latest `fit`.
+        self._run: Run | None = None
+        self._fit: TrainingRun | None = None
+        self._peers: Peers | None = None
+        self._patches = ExitStack()
+
+    # What users read
+
+    @property
+    def nodes(self) -> int:
+        return self._given_topology().nodes
+
+    @property
+    def topology(self) -> Topology:
+        """The graph. Once `fit` has begun, it is the one that the rule really talks over."""
+        return self._fit.topology if self._fit else self._given_topology()
+
+    @property
+    def current_node(self) -> int | None:
+        """The node whose step or hook is running: -1 for the average model, and None between turns."""
+        nodes = self._run.nodes if self._run else None
+        return None if nodes is None or nodes.active is None else nodes.numbers[nodes.active]
+
+    @property
+    def node_metrics(self) -> dict[str, list[float]]:
+        """For each logged key, every node's latest value."""
+        return self.outcome.node_metrics
+
+    @property
+    def bytes_sent(self) -> list[int]:
+        """Per node, over training: what would cross the graph's edges if each node were a machine."""
+        return self.outcome.bytes_sent
+
+    @property
+    def bytes_sent_final(self) -> list[int]:
+        """The same for the final rounds."""
+        return self.outcome.bytes_sent_final
+
+    @property
+    def fused(self) -> bool:
+        """Whether this process's latest training step took the fused path."""
+        return self.outcome.fused
+
+    def node_state_dict(self, node: int) -> dict[str, Tensor]:
+        """One node's own weights. During a run, or where all nodes together exceed 1 GiB, every rank must call it."""
+        if not (isinstance(node, int) and 0 <= node < self.nodes):
+            raise UsageError(f"There is no node {node!r}. The nodes are 0 to {self.nodes - 1}.")
+        if not (self._run and self._run.is_attached) and len(self.outcome.nodes) == self.nodes:
+            return self.outcome.state_dict_of(node, self._module)
+        run = self._latest_run()
+        slots = [slot for slot, number in enumerate(run.peers.held) if number == node]
+        state = run.map(lambda module: {k: v.to("cpu", copy=True) for k, v in module.state_dict().items()}, slots)
+        return run.peers.broadcast(state, int(run.peers.ranks[node]))[0]
+
+    def map_nodes(self, function: Callable[[LightningModule], Any]) -> list[Any]:
+        """`function(module)` as each of the N nodes, with its weights and attributes. Every rank must call it."""
+        run = self._latest_run()
+        return run.peers.by_node(run.map(function, range(run.nodes.count)))
+
+    def map_average(self, function: Callable[[LightningModule], Any]) -> Any:
+        """`function(module)` as the average model. Every rank must call it."""
+        run = self._latest_run()
+        if run.is_attached:
+            run.nodes.refresh_average()
+        return run.map(function, [run.nodes.count])[0]
+
+    # Set-up
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name, method in {"gossip": None, "gossip_spawn": "spawn", "gossip_notebook": "fork"}.items():
+            strategy_registry.register(name, cls, "Gossip on a ring", override=True, start_method=method)
+
+    @property
+    @override
+    def checkpoint_io(self) -> Any:
+        self._checkpoint_io = self._checkpoint_io or AtomicCheckpointIO()
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: Any) -> None:
+        self._checkpoint_io = io
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Every node evaluates on the whole set, and `process_dataloader` splits the training data."""
+        return {"num_replicas": 1, "rank": 0}
+
+    @override
+    def _configure_launcher(self) -> None:
+        processes = self.num_processes * self.num_nodes
+        self._topology = self._topology or build_topology(self._graph, processes)
+        if processes > self.nodes:
+            raise UsageError(f"{processes} processes are more than the {self.nodes} nodes. Use fewer devices.")
+        self._launcher = internals.launcher_for(self, self._start_method) if processes > 1 else None
+
+    @override
+    def setup_environment(self) -> None:
+        trainer = self._module.trainer
+        if trainer.state.fn == "fit":
+            refusals.check_callbacks(trainer)
+        Strategy.setup_environment(self)
+        if self.num_processes * self.num_nodes > 1:
+            self.setup_distributed()
+        internals.step_aside(trainer, self._patches)
+        self._peers = Peers(self.global_rank, place_nodes(self._given_topology(), self.world_size), self.root_device)
+        self._section = None
+        seed = self._settings.seed
+        seed = self._peers.broadcast(int(os.getenv("PL_GLOBAL_SEED", torch.initial_seed())) if seed is None else seed)
+        # A second fit goes on counting, so that it does not repeat the first one's data order.
+        goes_on = self._fit is not None and trainer.state.fn == "fit"
+        self._position = (
+            replace(self._fit.position, epoch_is_over=True) if self._fit and goes_on else Position(seed=seed)
+        )
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self._peers is not None
+        if self._layer_sync is not None:
+            raise UsageError("sync_batchnorm pools statistics over all nodes, which gossip never does. Turn it off.")
+        refusals.check_module(trainer)
+        Strategy.setup(self, trainer)
+        section, self._section, self._run = self._section, None, None
+        parts = trainer, self._peers, self._position, self._settings, self.outcome
+        self._peers.open(self._settings.timeout)
+        if trainer.state.fn == "predict":
+            for tensor in (*self._module.parameters(), *self._module.buffers()):
+                self._peers.copy_from_first(tensor.data)
+            return
+        if trainer.state.fn == "fit":
+            refusals.check_training(trainer, self.algorithm)
+            previous, self._fit = self._fit, None
+            self._run = run = TrainingRun(*parts)
+            run.join(self.algorithm, self._given_topology(), self.events, self._patches)
+            run.start_from(section, previous)
+            self._fit = run
+        else:
+            self._run = Run(*parts)
+            self._run.take_nodes(section)
+        install_hooks(self._run, self._patches)
+
+    @override
+    def _setup_model(self, model: Any) -> Any:
+        return model
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        assert self._peers is not None
+        trainer = self._module.trainer
+        return node_loader(dataloader, trainer, self._peers, self._position) if trainer.training else dataloader
+
+    # Steps
+
+    @override
+    def on_train_start(self) -> None:
+        self._training.begin_training()
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        move = partial(super().batch_to_device, device=device, dataloader_idx=dataloader_idx)
+        is_loaders = self._run is not None and self._run is self._fit and self._module.trainer.training
+        return self._training.transfer(batch, move) if is_loaders and self.current_node is None else move(batch)
+
+    @override
+    def training_step(self, batch: Any, *args: Any) -> Any:
+        return self._training.training_step(batch, args)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        # Lightning's own call comes after every node has run its backward pass.
+        return closure_loss if self.current_node is None else super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self.current_node is not None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        if not self._module.automatic_optimization:
+            raise UsageError("Under gossip, step the optimizers in training_step or in a batch or epoch hook.")
+        loss = closure()
+        self._training.updater.step_automatically(optimizer, **kwargs)
+        return loss
+
+    @override
+    def validation_step(self, batch: Any, *args: Any) -> Any:
+        return self._latest_run().evaluation_step("validation_step", batch, args)
+
+    @override
+    def test_step(self, batch: Any, *args: Any) -> Any:
+        return self._latest_run().evaluation_step("test_step", batch, args)
+
+    @override
+    def on_validation_end(self) -> None:
+        self._latest_run().end_evaluation()
+
+    on_test_end = on_validation_end
+
+    # Collectives. Within a node's turn the world is that node, since processes hold unequal numbers of them.
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self._talks and not self._module.trainer.interrupted:
+            self._peers.barrier() if self._peers else super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if not self._talks:
+            return obj
+        return self._peers.broadcast(obj, src) if self._peers else super().broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if not self._talks:
+            return tensor
+        reduce = partial(super().reduce, tensor, reduce_op=reduce_op)
+        return self._peers.guarded(reduce) if self._peers and group is None else reduce(group=group)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return super().all_gather(tensor, group, sync_grads) if self._talks else tensor[None]
+
+    # Checkpoints
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if (run := self._run_to_save()) is not None and run.is_attached:
+            run.nodes.refuse_edits()
+            run.nodes.refresh_average()
+            # It stays on show for the callbacks' on_save_checkpoint, until `save_checkpoint`.
+            run.nodes.tensors.show(run.nodes.count)
+        state = super().lightning_module_state_dict()
+        # A view would take every node's weights along.
+        state.update({name: value.clone() for name, value in state.items() if isinstance(value, Tensor)})
+        return state
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._is_unfit_to_save():
+            rank_zero_warn("No checkpoint is written, as the nodes were interrupted. The last one stays as it is.")
+            return
+        if (run := self._run_to_save()) is not None:
+            with run.attached():
+                checkpoint = saved.with_section(checkpoint, run)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if not self._is_unfit_to_save():
+            super().remove_checkpoint(filepath)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        # This comes before `setup`, so the nodes have to wait.
+        self._section = saved.section_of(checkpoint)
+        if self._section is not None and self._module.trainer.state.fn == "fit":
+            saved.check_identity(self._section, {"nodes": self.nodes})
+            vars(self._position).update(self._section["position"])
+            internals.prepare_resume(self._module.trainer, checkpoint, self._position.epoch_is_over, self._patches)
+        super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._training.load_optimizers(checkpoint["optimizer_states"])
+
+    # The end
+
+    @override
+    def on_train_end(self) -> None:
+        self._training.finish(whole_outcome=self._start_method != "popen")
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._peers is not None:
+            self._peers.confess(exception)
+        if isinstance(exception, PeerError) and self.launcher is not None:
+            # A stopped process cannot end itself.
+            atexit.register(self.launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    @override
+    def teardown(self) -> None:
+        run, interrupted = self._run, self._module.trainer.interrupted
+        try:
+            if run is not None and run.is_attached:
+                # Only an interrupted run can come here without the other ranks.
+                if not interrupted:
+                    run.finish(whole_outcome=self._start_method != "popen")
+                run.release(interrupted)
+        finally:
+            self._patches.close()
+            if self._peers is not None:
+                self._peers.close()
+        super().teardown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": None, "_fit": None, "_peers": None, "_patches": ExitStack()}
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _training(self) -> TrainingRun:
+        assert self._fit is not None
+        return self._fit
+
+    @property
+    def _talks(self) -> bool:
+        return self.world_size > 1 and self.current_node is None
+
+    def _given_topology(self) -> Topology:
+        if self._topology is None:
+            raise UsageError("The number of nodes is not known yet. Pass `nodes`, or give the strategy to a Trainer.")
+        return self._topology
+
+    def _latest_run(self) -> Run:
+        if self._run is None:
+            raise UsageError("This process holds no nodes. Call fit, validate or test first, and not through spawn.")
+        return self._run
+
+    def _run_to_save(self) -> TrainingRun | None:
+        """None where the module has moved on since the last `fit`, which leaves a plain checkpoint."""
+        run = self._fit
+        if run is None or self._is_unfit_to_save():
+            return None
+        if self._run is not None and self._run.is_attached:
+            return run if run is self._run else None
+        return run if self.outcome.belongs_to(self._module) or self._module.trainer.interrupted else None
+
+    def _is_unfit_to_save(self) -> bool:
+        if self._fit is None or not self._module.trainer.interrupted:
+            return False
+        return self.world_size > 1 or self._fit.updater.is_mid_step
+
+
+GossipStrategy.register_strategies(StrategyRegistry)

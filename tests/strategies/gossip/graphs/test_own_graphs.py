@@ -1,0 +1,133 @@
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from scipy.sparse import coo_array
+
+from litflock.common.errors import UsageError
+from litflock.strategies.gossip.graphs import build_topology
+
+EDGES = [(0, 1), (1, 2), (2, 3)]
+CHAIN = np.array([[2, 1, 0, 0], [1, 1, 1, 0], [0, 1, 1, 1], [0, 0, 1, 2]]) / 3
+
+
+def dense(graph, nodes=4):
+    return build_topology(graph, nodes).matrix(0).toarray()
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        EDGES,
+        {(1, 2), (2, 3), (3, 4)},
+        np.array([*EDGES, (1, 0), (2, 2)]),
+        nx.Graph([(2, 3), (1, 2), (0, 1)]),
+        nx.path_graph(["oslo", "bergen", "tromsø", "bodø"]),
+        nx.path_graph(4).edges,
+        CHAIN,
+        CHAIN.tolist(),
+        torch.tensor(CHAIN, dtype=torch.float32),
+        coo_array(CHAIN),
+        build_topology("chain", 4),
+    ],
+    ids=lambda graph: type(graph).__name__,
+)
+def test_every_form_gives_the_same_matrix(graph):
+    np.testing.assert_allclose(dense(graph), CHAIN, atol=1e-7)
+    np.testing.assert_allclose([dense(graph).sum(0), dense(graph).sum(1)], 1, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"0 1\n1 2\n2 3\n",
+        b"# sites\n\n0\t1  # uplink\r\n1,2,\r\n2;3",
+        b"0 1 {}\n1 2 {}\n2 3 {}\n",
+        b"1 -- 2\n2 -- 3\n3 -- 4\n",
+        b"0.000e+00 1.0\n1.0 2.0\n2.0 3.0\n",
+        b'\xef\xbb\xbfsep=;\n"node 1";"node 2"\n"0";"1"\n"1";"2"\n;\n"2";"3"\n',
+        b"```csv\nsource,target,remark\n0,1,fibre\n1,2,\n2,3,since 2024\n```\n",
+        b"Our links\n\nsource,target\n0,1\n1,2\n2,3\n",
+        "source,target\r\n0,1\r\n1,2\r\n2,3\r\n".encode("utf-16"),
+        b".6667 .3333 0 0\n.3333 .3333 .3333 0\n0 .3333 .3333 .3333\n0 0 .3333 .6667\n",
+    ],
+)
+def test_files_as_people_save_them(content):
+    Path("links.csv").write_bytes(content)
+    for graph in ("links.csv", Path("links.csv")):
+        np.testing.assert_allclose(dense(graph), CHAIN, atol=1e-4)
+
+
+def test_a_file_takes_drop_out_and_may_be_npy():
+    np.save("w.npy", CHAIN)
+    np.testing.assert_allclose(dense("w.npy"), CHAIN)
+    assert build_topology("w.npy:drop_links=0.5", 4).period is None
+
+
+def test_directed_links_share_by_out_degree():
+    Path("arcs.txt").write_text("0 -> 1\n1 -> 2\n2 0\n")
+    expected = [[1 / 3, 0, 1 / 2], [1 / 3, 1 / 2, 0], [1 / 3, 1 / 2, 1 / 2]]
+    for graph in ("arcs.txt", nx.DiGraph([(0, 1), (1, 2), (2, 0), (0, 2)])):
+        np.testing.assert_allclose(dense(graph, 3), expected)
+        assert not build_topology(graph, 3).is_doubly_stochastic
+
+
+def test_two_rows_of_two_are_edges_if_whole_and_else_weights():
+    assert dense([[0, 1], [1, 0]], 2).tolist() == [[0.5, 0.5], [0.5, 0.5]]
+    assert dense([[0.75, 0.25], [0.25, 0.75]], 2).tolist() == [[0.75, 0.25], [0.25, 0.75]]
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ([(0, 1), (2, 3)], "not connected"),
+        ([], "not connected"),
+        (np.eye(4), "not connected"),
+        (nx.path_graph(4, nx.DiGraph), "not connected"),
+        (nx.path_graph(5), "has 5 nodes"),
+        (build_topology("ring", 5), "has 5 nodes"),
+        ([(0, 1), (1, 7)], "names node 7"),
+        ([(0, 1), (1, 2.5), (2, 3)], "names node 2.5"),
+        ([(0, 1), (1,)], "Cannot read"),
+        ([("a", "b")], "Cannot read"),
+        (7, "Cannot read"),
+        (None, "Cannot read"),
+        (CHAIN * 3, "column 0 sums to 3"),
+        (np.tile([0.1, 0.2, 0.3, 0.4], (4, 1)), "transpose"),
+        (2 * CHAIN - np.eye(4), "negative"),
+        (CHAIN * np.nan, "not finite"),
+        (np.eye(3), "3 x 3"),
+        (np.roll(np.eye(4), 1, 0), "diagonal"),
+        ("missing.txt", "Cannot read the edge list"),
+        ("missing.npy", "Cannot read the graph"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_graphs_are_refused(graph, message):
+    with pytest.raises(UsageError, match=message):
+        build_topology(graph, 4)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no edges"),
+        ("0 1\n1\n", "Line 2"),
+        ("0 1\n\n1 2 0.5\n", "Line 3"),
+        ("0 1\n1 x\n", "Line 2"),
+        ("0 x\n0 1\n1 2\n2 3\n", "Line 1"),
+        ("source,target\nabout 0,1\n", "Line 2"),
+        ("source,target\n#DIV/0!,1\n", "Line 2"),
+        ("source,target,weight\n0,1,0.5\n", "Line 2"),
+        ("0 1\n1 2.5\n", "Line 2"),
+        ("0 1\n1 -2\n", "names node -2"),
+        ("0 1\n1 99999999999999999999999\n", "names node"),
+        ("0 1\n\0", "not a text file"),
+    ],
+)
+def test_malformed_edge_lists_are_refused(content, message):
+    Path("links.txt").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        build_topology("links.txt", 4)
