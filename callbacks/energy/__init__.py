@@ -1,0 +1,1 @@
+"""Energy measurement and power limits, on Zeus."""

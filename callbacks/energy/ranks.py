@@ -1,0 +1,113 @@
+"""What both callbacks do across ranks: exchange small values, share out the devices, warn once and log."""
+
+import json
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from litflock.callbacks.energy.devices import DeviceError, Gpu, gpus_of_rank, visible_gpus
+from litflock.common.batches import count_samples
+from litflock.common.errors import UsageError
+
+WITHOUT_GPU = "The run goes on, with no GPU energy figures and no change of power limits."
+_warned: "weakref.WeakKeyDictionary[Trainer, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def gather(trainer: Trainer, value: Any) -> list[Any]:
+    """Every rank's JSON-like `value`, through the strategy and on its device."""
+    text = json.dumps(value).encode()
+    if trainer.world_size == 1:
+        return [json.loads(text)]
+    strategy, device = trainer.strategy, trainer.strategy.root_device
+    longest = int(strategy.reduce(torch.tensor(len(text), device=device), reduce_op="max"))
+    # A sum of one row per rank, because `strategy.all_gather` makes torch warn of a deprecation.
+    rows = torch.zeros(trainer.world_size, longest, dtype=torch.uint8)
+    rows[trainer.global_rank] = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8)
+    return [json.loads(bytes(row)) for row in strategy.reduce(rows.to(device), reduce_op="sum").tolist()]
+
+
+def first_problem(trainer: Trainer, problem: str | None) -> str | None:
+    """The problem of the lowest rank that has one, on every rank."""
+    return next(filter(None, gather(trainer, problem)), None)
+
+
+def first_users(trainer: Trainer, names: Iterable[str]) -> set[str]:
+    """Those of this rank's devices that no lower rank uses, so that each device is counted once."""
+    used = gather(trainer, list(names))
+    return set(used[trainer.global_rank]).difference(*used[: trainer.global_rank])
+
+
+def warn_once(trainer: Trainer, message: str) -> None:
+    """One warning per trainer, however many ranks and callbacks have the same to say."""
+    said = _warned.setdefault(trainer, set())
+    if trainer.is_global_zero and message not in said:
+        warnings.warn(message, stacklevel=2)
+    said.add(message)
+
+
+def without_gpu(problem: str) -> str:
+    return f"{problem} {WITHOUT_GPU}"
+
+
+def log(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Send figures that are the same on all ranks to the loggers and to `callback_metrics`."""
+    trainer.callback_metrics.update({key: torch.tensor(value, dtype=torch.float64) for key, value in metrics.items()})
+    if metrics:
+        for logger in trainer.loggers:
+            logger.log_metrics({**metrics, "epoch": trainer.current_epoch}, step=trainer.global_step)
+
+
+def samples_in(batch: Any) -> int:
+    """0 where the batch does not tell."""
+    if type(batch) in (list, tuple) and batch and isinstance(batch[0], torch.Tensor) and batch[0].ndim:
+        return batch[0].shape[0]  # Lightning's answer too, without its walk through the batch
+    try:
+        return count_samples(batch)
+    except MisconfigurationException:
+        return 0
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@dataclass
+class JobGpus:
+    """`own` are those that this rank answers for. `problem` says why some rank cannot measure its GPU."""
+
+    visible: list[Gpu] = field(default_factory=list)
+    own: list[Gpu] = field(default_factory=list)
+    problem: str | None = None
+
+    def close(self) -> None:
+        for gpu in self.visible:
+            gpu.close()
+
+
+def find_gpus(trainer: Trainer, indices: Sequence[int] | None) -> JobGpus:
+    """All ranks call this. Either every rank's GPUs can be measured, or none is: a part would pass for the whole."""
+    found, used, mistake = JobGpus(), [], None
+    try:
+        found.visible = visible_gpus()
+        used = gpus_of_rank(found.visible, trainer.strategy.root_device, trainer.local_rank, indices)
+        for gpu in used:
+            gpu.joules()
+    except DeviceError as error:
+        found.problem = str(error)
+    except UsageError as error:
+        mistake = str(error)
+    if mistake := first_problem(trainer, mistake):
+        raise UsageError(mistake)
+    if problem := first_problem(trainer, found.problem):
+        found.close()
+        return JobGpus(problem=problem)
+    mine = first_users(trainer, (gpu.uuid for gpu in used))
+    found.own = [gpu for gpu in used if gpu.uuid in mine]
+    return found
