@@ -1,0 +1,61 @@
+"""What one rank has measured."""
+
+from collections.abc import Mapping
+
+from litflock.callbacks.latency.distribution import Distribution
+from litflock.common.pacing import Request
+
+PHASES = ("data", "copy", "forward", "backward", "optimizer", "communication", "other")
+
+
+class StepRecord:
+    """Each step's duration, whole and by phase."""
+
+    def __init__(self) -> None:
+        self.step = Distribution()
+        self.phases = {phase: Distribution() for phase in PHASES}
+        self.samples = 0
+        self.requests: RequestRecord | None = None
+
+    def add(self, seconds: Mapping[str, float], samples: int) -> None:
+        for phase, distribution in self.phases.items():
+            distribution.add(seconds.get(phase, 0.0))
+        self.step.add(sum(seconds.values()))
+        self.samples += samples
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds that the steps took, with the pauses between requests."""
+        return self.step.total + (self.requests.slept if self.requests else 0.0)
+
+
+class RequestRecord:
+    """Each request's latency from its due time, which is its queueing plus its service."""
+
+    def __init__(self) -> None:
+        self.latency, self.queueing, self.service = Distribution(), Distribution(), Distribution()
+        self.slept = 0.0
+        self._busy = 0.0
+        self._arrival_span = 0.0
+        self._last_end = float("-inf")
+        self._last_queueing = 0.0
+
+    def add(self, request: Request, ended: float) -> None:
+        self._last_queueing = request.started - request.due
+        self.latency.add(ended - request.due)
+        self.queueing.add(self._last_queueing)
+        self.service.add(ended - request.started)
+        self.slept += request.slept
+        self._busy += ended - max(request.due, self._last_end)
+        self._arrival_span += request.gap or 0.0
+        self._last_end = ended
+
+    @property
+    def load(self) -> float | None:
+        """Seconds of work that arrived per second. None in a closed loop."""
+        return self._busy / self._arrival_span if self._arrival_span else None
+
+    @property
+    def overloaded(self) -> bool:
+        """Whether work came faster than it was done, and the queue was still growing at the end."""
+        return (self.load or 0.0) > 1 and self._last_queueing > max(self.queueing.mean, self.service.mean)
