@@ -1,0 +1,1 @@
+"""Train a background model in the gaps that a distributed job leaves."""

@@ -1,0 +1,57 @@
+"""What burst training needs of a module and its batches. All ranks reach one verdict, so none is left waiting."""
+
+import zlib
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+
+from litflock.common.errors import UsageError
+from litflock.strategies.burst.exchange import Exchange, Layout
+
+
+def check_module(module: LightningModule) -> None:
+    kind = type(module)
+    if not isinstance(getattr(module, "network", None), nn.Module) or not callable(getattr(module, "loss", None)):
+        raise UsageError(
+            f"Burst training must know the network and the loss of {kind.__name__}. Give it an attribute `network` "
+            "(an nn.Module) and a method `loss(outputs, targets)` that returns the mean over the batch."
+        )
+    if not module.automatic_optimization:
+        raise UsageError("Burst training runs the backward pass itself. Leave `automatic_optimization` on.")
+    if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
+        raise UsageError("Burst training shares BatchNorm's statistics by itself. Leave out `sync_batchnorm`.")
+    with_loss = next((base for base in kind.__mro__ if "loss" in vars(base)), kind)
+    if getattr(with_loss, "training_step", kind.training_step) is not kind.training_step:
+        rank_zero_warn(
+            f"Burst training computes `loss(network(inputs), targets)` and never calls {kind.__name__}.training_step. "
+            "Move what else it does into `loss`, `network` or `on_after_batch_transfer`."
+        )
+
+
+def agree_on_batch(batch: Any, exchange: Exchange, device: torch.device) -> Layout:
+    """How many samples each rank has loaded."""
+    own = [-1, 0]
+    if _is_pair(batch):
+        form = [(tuple(part.shape[1:]), part.dtype) for part in batch]
+        own = [len(batch[0]), zlib.crc32(repr(form).encode())]
+    shares, forms = exchange.gather(torch.tensor(own, device=device), exchange.world_size, "batch").T.tolist()
+    if min(shares) < 0 or not sum(shares):
+        raise UsageError(
+            f"Burst training needs batches of two tensors, (inputs, targets), with one row per sample; rank "
+            f"{shares.index(min(shares))} has another kind. Convert them in a collate_fn or `on_before_batch_transfer`."
+        )
+    if len(set(forms)) > 1:
+        raise UsageError("The ranks' samples differ in shape or dtype within one step. Pad them to a common shape.")
+    return tuple(shares)
+
+
+def _is_pair(batch: Any) -> bool:
+    return (
+        isinstance(batch, list | tuple)
+        and len(batch) == 2
+        and all(isinstance(part, Tensor) and part.dim() for part in batch)
+        and len(batch[0]) == len(batch[1])
+    )
