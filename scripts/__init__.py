@@ -1,0 +1,1 @@
+"""The `litflock` command: the only place that composes the four library folders."""

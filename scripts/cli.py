@@ -1,0 +1,49 @@
+"""The `litflock` command. A subcommand is imported only when it runs, so that `--help` needs no torch."""
+
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from litflock import __version__
+from litflock.common.errors import UsageError
+
+COMMANDS = {
+    "train": "Train a network on one device, with DDP, by gossip or in bursts",
+    "partition": "Split a data set among nodes, draw the split and save it",
+    "sweep": "Train over a grid of settings and compare the runs",
+    "latency": "Measure a model's latency under real request arrivals",
+    "colocate": "Share one device between training and inference clients",
+    "power": "Profile, replay, split and restore GPU power limits",
+    "plan": "Plan a device count per layer for burst-parallel training",
+    "pool": "Run queued training jobs on warm workers",
+    "report": "Show or compare runs on one HTML page",
+}
+
+
+def usage() -> str:
+    rows = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return f"usage: litflock COMMAND [flags]\n\n{rows}\n\n`litflock COMMAND --help` lists a command's flags."
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *flags = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Not every pipe takes α or ±.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if command in ("-h", "--help", "--version"):
+        print(f"litflock {__version__}" if command == "--version" else usage())
+        return
+    # Last, so that users' classes import by path while their folders shadow nothing.
+    sys.path.append(str(Path.cwd()))
+    try:
+        if command not in COMMANDS:
+            raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(COMMANDS)}.")
+        importlib.import_module(f"litflock.scripts.{command}").main(flags)
+    except UsageError as error:
+        # From a loader's worker, the message comes at the end of that worker's traceback.
+        print(f"litflock: {str(error).rpartition('UsageError: ')[2].strip()}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -1,0 +1,12 @@
+format_version: 1
+description: QG-GUTm with LeNet-5 (published, 89.7%)
+dataset: fmnist
+arch: lenet5
+strategy: gossip
+nodes: 16
+graph: ring
+alpha: 0.1
+algorithm: qg-gutm:scaling=0.01
+epochs: 100
+batch_size: 32
+lr: 0.1

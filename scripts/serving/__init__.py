@@ -1,0 +1,1 @@
+"""Serving requests, alone (`litflock latency`) or beside other clients (`litflock colocate`)."""

@@ -1,0 +1,1 @@
+"""`litflock sweep`: a grid of training runs, and their comparison."""

@@ -1,0 +1,199 @@
+"""`--logger wandb`, for every command that trains or measures."""
+
+import json
+import os
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
+
+from jsonargparse import ArgumentParser, Namespace
+
+from litflock.common.errors import UsageError
+from litflock.common.formats import read_json, write_json
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loggers import Logger, WandbLogger
+    from matplotlib.figure import Figure
+
+RUN_FILE = "wandb_run.json"
+RUN_FILE_VERSION = 1
+CONNECT_SECONDS = 5
+
+_TRACKERS: "WeakKeyDictionary[Trainer, Tracker]" = WeakKeyDictionary()
+_OPEN: "list[Tracker]" = []
+
+
+def add_tracking_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("Tracking")
+    group.add_argument("--logger", choices=["csv", "wandb"], default="csv", help="wandb adds to the files in --out.")
+    group.add_argument("--wandb_project", type=str | None, help="By default WANDB_PROJECT, or litflock.")
+    group.add_argument("--wandb_entity", type=str | None, help="The team that owns the project.")
+    group.add_argument("--wandb_group", type=str | None, help="Runs of one group are shown together.")
+    group.add_argument("--wandb_name", type=str | None, help="By default the name of the --out folder.")
+
+
+def plain_settings(config: Namespace) -> dict[str, Any]:
+    """Every flag's value as JSON would hold it."""
+    settings = {name: value for name, value in config.as_dict().items() if name != "config"}
+    return json.loads(json.dumps(settings, default=str))
+
+
+class Tracker:
+    """One wandb run, as a context manager. It does nothing without `--logger wandb`, or on ranks other than 0.
+
+    Args:
+        config: The command's flags, which become the run's configuration.
+        job_type: The command's name.
+        rank: This process's global rank.
+        resume: Continue the run that was last tracked under `config.out`.
+    """
+
+    def __init__(self, config: Namespace, job_type: str, *, rank: int = 0, resume: bool = False) -> None:
+        self.config, self.job_type, self.resume = config, job_type, resume
+        self.active = config.get("logger") == "wandb" and rank == 0
+        self._run: Any = None
+        self._logger: WandbLogger | None = None
+
+    @staticmethod
+    def of(trainer: "Trainer") -> "Tracker":
+        """The tracker that was attached to `trainer`, or else one that does nothing."""
+        return _TRACKERS.get(trainer) or Tracker(Namespace(), "none")
+
+    def attach(self, trainer: "Trainer") -> None:
+        _TRACKERS[trainer] = self
+
+    @property
+    def loggers(self) -> "list[Logger]":
+        """What a Trainer needs in order to log to this run."""
+        if self._run is not None and self._logger is None:
+            from lightning.pytorch.loggers import WandbLogger
+
+            self._logger = WandbLogger(save_dir=self._folder, project=self._run.project, experiment=self._run)
+            self._run.define_metric("trainer/global_step")
+            self._run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
+        return [self._logger] if self._logger else []
+
+    def __enter__(self) -> "Tracker":
+        if self.active:
+            self._start()
+            _OPEN.append(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._run is not None:
+            import wandb
+
+            self._run.finish(exit_code=0 if kind is None else 1)
+            _OPEN.remove(self)
+            if not _OPEN and wandb.run is None:
+                # A rank that we started exits without Python's clean-up, and would leave wandb's service behind.
+                wandb.teardown()
+        self._run = self._logger = None
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._run is not None:
+            self._run.log({**metrics, **({} if step is None else {"trainer/global_step": step})})
+
+    def log_summary(self, values: Mapping[str, Any]) -> None:
+        if self._run is not None:
+            self._run.summary.update(dict(values))
+
+    def log_settings(self, values: Mapping[str, Any]) -> None:
+        """Put right the settings whose final value is known only once the job runs."""
+        if self._run is not None:
+            self._run.config.update(dict(values), allow_val_change=True)
+
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._run is not None and rows:
+            import wandb
+
+            columns = list(dict.fromkeys(key for row in rows for key in row))
+            cells = [[row.get(column) for column in columns] for row in rows]
+            self._run.log({name: wandb.Table(columns=list(columns), data=cells, allow_mixed_types=True)})
+
+    def log_figure(self, name: str, figure: "Figure | str | os.PathLike[str]") -> None:
+        """Log a matplotlib figure, or an image file."""
+        if self._run is not None:
+            import wandb
+
+            self._run.log({name: wandb.Image(os.fspath(figure) if isinstance(figure, os.PathLike) else figure)})
+
+    def log_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Keep the file as the next version of the run's model artifact. This works offline too."""
+        if self._run is not None:
+            self._run.log_artifact(os.fspath(path), name=f"model-{self._run.id}", type="model")
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.config.get("out") or ".").expanduser()
+
+    def _start(self) -> None:
+        import wandb
+
+        run_file = self._folder / RUN_FILE
+        # A wandb agent chooses the run's id; Lightning's logger would replace it.
+        run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:8]
+        if self.resume and run_file.exists():
+            run_id = read_json(run_file, "wandb run file", version=RUN_FILE_VERSION)["id"]
+        write_json(run_file, {"id": run_id}, version=RUN_FILE_VERSION)
+        mode = _usable_mode(self._folder)
+        try:
+            self._run = wandb.init(
+                id=run_id,
+                resume="allow" if mode == "online" else None,
+                mode=mode,
+                dir=self._folder,
+                project=self.config.get("wandb_project") or os.environ.get("WANDB_PROJECT") or "litflock",
+                entity=self.config.get("wandb_entity"),
+                group=self.config.get("wandb_group") or os.environ.get("WANDB_SWEEP_ID"),
+                name=self.config.get("wandb_name") or os.environ.get("WANDB_NAME") or self._folder.resolve().name,
+                job_type=self.job_type,
+                config=plain_settings(self.config),
+                reinit="create_new",
+                settings=wandb.Settings(quiet=True),
+            )
+        except wandb.Error as error:
+            raise UsageError(
+                f"wandb cannot start a run: {error} Check the --wandb flags, or use --logger csv."
+            ) from None
+
+
+def _usable_mode(folder: Path) -> Any:
+    """wandb's own mode, unless that is online and cannot work."""
+    import wandb
+
+    settings = wandb.setup().settings
+    mode = os.environ.get("WANDB_MODE") or settings.mode
+    if mode == "disabled":
+        return mode
+    reason = "as it is set to" if mode in ("offline", "dryrun") else _why_not_online(settings.base_url)
+    if reason is None:
+        return "online"
+    print(f"wandb runs offline, {reason}. Upload with: wandb sync {folder / 'wandb'}/offline-run-*", file=sys.stderr)
+    return "offline"
+
+
+def _why_not_online(server: str) -> str | None:
+    import urllib.error
+    import urllib.request
+
+    import wandb
+
+    if not wandb.login(prompt=False, verify=False):
+        return "as nobody is logged in (`wandb login`)"
+    try:
+        # wandb itself would keep trying for minutes.
+        urllib.request.urlopen(server, timeout=CONNECT_SECONDS).close()
+    except urllib.error.HTTPError:
+        return None
+    except OSError:
+        return f"as {urlsplit(server).netloc} cannot be reached"
+    return None

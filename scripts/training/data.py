@@ -1,0 +1,70 @@
+"""The run's data module, and its split among nodes."""
+
+import contextlib
+import getpass
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule
+
+from litflock.common.errors import UsageError
+from litflock.common.options import option_names, split_options
+from litflock.datamodules.base import ImageDataModule
+from litflock.datamodules.partitioned import PartitionedDataModule
+from litflock.datamodules.partitioners import PARTITIONERS, load_partition
+
+
+def load(data: LightningDataModule, *, shared_host: bool = False) -> None:
+    """Read the data now, so that what is missing is said before anything starts."""
+    # litflock's own modules see to it themselves that one process downloads.
+    takes_turns = shared_host and not isinstance(data, ImageDataModule)
+    lock_file = Path(tempfile.gettempdir()) / f"litflock-data-{getpass.getuser()}.lock" if takes_turns else None
+    with FileLock(lock_file) if lock_file else contextlib.nullcontext():
+        data.prepare_data()
+    data.setup("fit")
+
+
+def own_node_count(data: LightningDataModule) -> int | None:
+    """The number of nodes of a user's data module that is split by node already."""
+    if isinstance(data, ImageDataModule):
+        return None
+    shards = getattr(getattr(data.train_dataloader(), "dataset", None), "node_datasets", None)
+    return None if shards is None else len(shards)
+
+
+def saved_node_count(partition: str | None) -> int | None:
+    return len(load_partition(partition)) if partition and _is_file(partition) else None
+
+
+def partition_name(config: Namespace) -> str:
+    return config.partition or ("iid" if config.alpha is None else "dirichlet")
+
+
+def partitioned(data: LightningDataModule, config: Namespace) -> PartitionedDataModule:
+    """Split `data` as the flags say, and set `config.alpha` to the value that was used."""
+    if _is_file(config.partition):
+        config.alpha = None
+        return PartitionedDataModule(data, config.nodes, config.partition)
+    name, options = split_options(config.partition)
+    name = PARTITIONERS.canonical(name)
+    if "alpha" not in (option_names(PARTITIONERS[name]) or []):
+        config.alpha = None
+    elif config.alpha is None and "alpha" not in options:
+        raise UsageError(f"The {name} partition needs --alpha. Try 1 for mild skew or 0.01 for extreme.")
+    else:
+        config.alpha = options["alpha"] = options["alpha"] if config.alpha is None else config.alpha
+    seed = options.pop("seed", config.seed)
+    return PartitionedDataModule(data, config.nodes, name, options, seed)
+
+
+def class_names(data: Any, count: int) -> list[str]:
+    names = getattr(data, "classes", None)
+    is_usable = isinstance(names, list | tuple) and len(names) == count
+    return [str(name) for name in (names if is_usable else range(count))]  # type: ignore[union-attr]
+
+
+def _is_file(partition: str) -> bool:
+    return partition.lower().endswith(".json")
