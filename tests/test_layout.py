@@ -1,0 +1,90 @@
+"""The four library folders stay independent, and an installed litflock is whole."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PLUG_INS = ["lit_models", "datamodules", "callbacks", "strategies"]
+FOLDERS = [*PLUG_INS, "common", "scripts"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def imported_folders(path):
+    return [name.split(".")[1] for name in imports(path) if name.startswith("litflock.")]
+
+
+@pytest.mark.parametrize("folder", [*PLUG_INS, "common"])
+def test_a_library_folder_imports_only_itself_and_common(folder):
+    found = {(name, str(path)) for path in (ROOT / folder).rglob("*.py") for name in imported_folders(path)}
+    assert found
+    assert {(name, path) for name, path in found if name not in (folder, "common")} == set()
+
+
+@pytest.mark.parametrize(
+    "mathematics",
+    ["gossip/graphs", "gossip/algorithms", *(f"burst/{name}.py" for name in ("plan", "planner", "profile"))],
+)
+def test_the_strategies_mathematics_knows_nothing_of_lightning(mathematics):
+    place = ROOT / "strategies" / mathematics
+    names = {name for path in (place.glob("*.py") if place.is_dir() else [place]) for name in imports(path)}
+    assert names
+    assert {name for name in names if name.startswith("lightning")} == set()
+
+
+@pytest.mark.slow
+def test_the_import_alone_gives_the_strategies_their_names():
+    code = "import litflock.strategies, lightning as L; print(L.Trainer(strategy='gossip', devices=1).strategy)"
+    assert "GossipStrategy" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_help_needs_no_torch():
+    code = "import sys; from litflock.scripts.cli import main; main(['--help']); assert 'torch' not in sys.modules"
+    assert "colocate" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.slow
+def test_an_installed_copy_is_whole_and_runs_beside_a_users_folders_of_the_same_names(tmp_path):
+    source, site, project = tmp_path / "source", tmp_path / "site", tmp_path / "project"
+    for folder in ("litflock", *FOLDERS):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    files = {path.relative_to(source) for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()}
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-compile",
+    ]
+    subprocess.run([*pip, "--target", site, source], check=True)
+    assert {path for path in files if not (site / "litflock" / path).is_file()} == set()
+
+    for folder in PLUG_INS:
+        (project / folder).mkdir(parents=True)
+        (project / folder / "__init__.py").write_text("raise ImportError('not litflock')", encoding="utf-8")
+    # -S keeps the checkout's editable install out of reach.
+    paths = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    command = [sys.executable, "-S", "-m", "litflock", "train", "--recipe", "fmnist-ring16-alpha0.01-best"]
+    command += ["--dataset", "synthetic", "--epochs", "1", "--final_rounds", "1", "--out", "run"]
+    subprocess.run(command, cwd=project, env={**os.environ, "PYTHONPATH": paths}, check=True)
+    assert (project / "run/results.json").is_file()
