@@ -3,10 +3,13 @@
 import copy
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
-from litflock.strategies.gossip.fusion import FusedNetwork
+from litflock.strategies.gossip.fusion import FusedNetwork, compiler
+
+needs_gcc = pytest.mark.skipif(not compiler.can_compile(), reason="needs gcc")
 
 
 class Custom(nn.Module):
@@ -93,3 +96,23 @@ def assert_matches_loop(network, inputs, fused=None, tolerance=1e-9):
         if tensor.grad is not None:
             assert_close(tensor.grad, torch.stack([own[name].grad for own in each]), f"gradient of {name}")
     assert all(map(torch.equal, loop_streams.states, fused_streams.states))
+
+
+def ran(name, output):
+    """Whether an autograd function with `name` in its name led to `output`."""
+    waiting = [output.grad_fn]
+    while waiting:
+        if name in (step := waiting.pop()).name():
+            return True
+        waiting += [earlier for earlier, _ in step.next_functions if earlier]
+    return False
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

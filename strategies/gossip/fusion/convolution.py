@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litflock.strategies.gossip.fusion import winograd
 from litflock.strategies.gossip.fusion.errors import NotFusable
 from litflock.strategies.gossip.fusion.layouts import fold, is_shared, pair, unfold
 
@@ -22,6 +23,10 @@ def conv2d(
     if input.dim() != 5:
         raise NotFusable("a convolution's input has no batch dimension")
     nodes = len(input)
+    if input.is_cpu and winograd.suits(input, weight, stride, padding, dilation, groups):
+        folded = winograd.convolve(fold(input), weight)
+        if folded is not None:
+            return unfold(folded, nodes) if bias is None else add_bias(unfold(folded, nodes), bias)
     if groups == 1 and is_shared(input):
         input = input[:1]
     kernels = fold(weight.flatten(0, 1)[None])

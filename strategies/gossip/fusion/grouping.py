@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import fx
 
+from litflock.strategies.gossip.fusion import winograd
 from litflock.strategies.gossip.fusion.operations import ARITHMETIC, GENERIC, name_of
 from litflock.strategies.gossip.fusion.pooled_convolution import has_kernel
 from litflock.strategies.gossip.fusion.pooling import is_halving
@@ -46,23 +47,33 @@ class Footprint:
     def of(cls, graph: fx.Graph, layouts: Mapping[fx.Node, Layout]) -> "Footprint":
         sizes = {node: layout.shape.numel() for node, layout in layouts.items()}
         computed = {node: size for node, size in sizes.items() if node.op != "get_attr"}
+        compiled = {conv for conv, pool in pooled_convolutions(graph) if _is_pooled_in_c(conv, pool, layouts)}
+        compiled |= {node for node in computed if _is_winograd(node, layouts)}
         return cls(
             weights=sum(sizes.values()) - sum(computed.values()),
             largest=max(1, *computed.values()),
             layer_outputs=sum(size for node, size in sizes.items() if name_of(node).startswith(("conv", "linear"))),
             convolution_outputs=tuple(size for node, size in sizes.items() if name_of(node) in _CONVOLUTIONS),
             untuned=sum(_untuned_elements(node, layouts) for node in computed),
-            compiled=sum(sizes[conv] for conv, pool in pooled_convolutions(graph) if _is_compiled(conv, pool, layouts)),
+            compiled=sum(sizes[conv] for conv in compiled),
         )
 
 
-def _is_compiled(conv: fx.Node, pool: fx.Node, layouts: Mapping[fx.Node, Layout]) -> bool:
+def _is_pooled_in_c(conv: fx.Node, pool: fx.Node, layouts: Mapping[fx.Node, Layout]) -> bool:
     # Options that the network computes as it runs are not known here.
     if len(pool.all_input_nodes) > 1 or any(each not in layouts for each in conv.all_input_nodes):
         return False
     arguments: Any = conv.args, pool.args[1:], pool.kwargs
     (input, weight, _, *geometry), options, named = arguments
     return is_halving(*options, **named) and has_kernel(layouts[input], layouts[weight], *geometry)
+
+
+def _is_winograd(node: fx.Node, layouts: Mapping[fx.Node, Layout]) -> bool:
+    if name_of(node) != "conv2d" or len(node.args) != 7 or any(each not in layouts for each in node.all_input_nodes):
+        return False
+    arguments: Any = node.args
+    input, weight, _, *geometry = arguments
+    return len(layouts[input].shape) == 4 and winograd.suits(layouts[input], layouts[weight], *geometry)
 
 
 def _untuned_elements(node: fx.Node, layouts: Mapping[fx.Node, Layout]) -> int:

@@ -29,6 +29,15 @@ def unfold(folded: Tensor, nodes: int) -> Tensor:
     return stacked
 
 
+def pixels_of(images: Tensor) -> Tensor:
+    """Images as contiguous `[batch, height, width, channels]`, which for folded ones is a view."""
+    return images.permute(0, 2, 3, 1).contiguous()
+
+
+def images_of(pixels: Tensor) -> Tensor:
+    return pixels.permute(0, 3, 1, 2)
+
+
 class _NodeMajor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stacked: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from litflock.common.evonorm import EvoNorm, evonorm
+from litflock.common.evonorm import EvoNorm
 from litflock.strategies.gossip.fusion import group_statistics
 from litflock.strategies.gossip.fusion.errors import NotFusable
+from litflock.strategies.gossip.fusion.evonorm import evonorm
 from litflock.strategies.gossip.fusion.layouts import fold, unfold
 
 # A layer's stacked parameters and buffers by their own names. A rule replaces the buffers that it updates.
@@ -78,9 +79,8 @@ def _instance_norm(layer: Any, state: State, input: Tensor) -> Tensor:
 
 def _evonorm(layer: Any, state: State, input: Tensor) -> Tensor:
     nodes = len(input)
-    function: Any = group_statistics.EvoNorm.apply if group_statistics.suits(input) else evonorm
     weight, bias, slope = (_flat(state.get(name)) for name in ("weight", "bias", "slope"))
-    return unfold(function(fold(input), weight, bias, slope, nodes * layer.groups, layer.eps), nodes)
+    return unfold(evonorm(fold(input), weight, bias, slope, nodes * layer.groups, layer.eps), nodes)
 
 
 _LAYERS: dict[tuple[type[nn.Module], ...], Callable[[Any, State, Tensor], Tensor]] = {

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litflock.strategies.gossip.fusion.compiler import can_compile, compiled
+from litflock.strategies.gossip.fusion.compiler import C_REALS, call, compiled, takes_kernels
 from litflock.strategies.gossip.fusion.convolution import add_bias, conv2d
 from litflock.strategies.gossip.fusion.layouts import pair
 from litflock.strategies.gossip.fusion.pooling import is_halving, max_pool2d
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_C_TYPES = {torch.float32: ("float", "int32_t"), torch.float64: ("double", "int64_t")}
 # Wider layers fill the vector lanes of torch's own kernels.
 _MOST_CHANNELS, _MOST_FILTERS, _WIDEST_KERNEL = 16, 32, 7
 # The kernel keeps a padded image on the stack.
@@ -32,7 +31,7 @@ def postponed(*arguments: Any) -> tuple[Any, ...]:
 def pooled_conv2d(convolution: tuple[Any, ...], *args: Any, **kwargs: Any) -> Tensor:
     input, weight, bias, *geometry = convolution
     if input.is_cpu and input.dim() == 5 and is_halving(*args, **kwargs) and has_kernel(input, weight, *geometry):
-        real, whole = _C_TYPES[input.dtype]
+        real, whole = C_REALS[input.dtype], f"int{8 * input.dtype.itemsize}_t"
         sizes = dict(zip(("FILTERS", "CHANNELS", "KERNEL_HEIGHT", "KERNEL_WIDTH"), weight.shape[1:], strict=True))
         if library := compiled(_SOURCE, REAL=real, WHOLE=whole, CHUNK=_CHUNK, **sizes):
             bias = None if bias is None else bias.to(input.dtype)
@@ -49,15 +48,12 @@ def has_kernel(input: Any, weight: Any, stride: Any, padding: Any, dilation: Any
     filters, channels, *kernel = weight.shape[-4:]
     padded = [size + 2 * margin for size, margin in zip(input.shape[-2:], pair(padding), strict=True)]
     return (
-        input.dtype == weight.dtype
-        and input.dtype in _C_TYPES
-        and not torch.is_autocast_enabled("cpu")
-        and 0 < input.shape[-3] == channels <= _MOST_CHANNELS
+        0 < input.shape[-3] == channels <= _MOST_CHANNELS
         and 0 < filters <= _MOST_FILTERS
         and all(0 < width <= min(_WIDEST_KERNEL, size - 1) for width, size in zip(kernel, padded, strict=True))
         and min(pair(padding)) >= 0
         and channels * math.prod(padded) <= _LARGEST_IMAGE
-        and can_compile()
+        and takes_kernels(input, weight)
     )
 
 
@@ -99,6 +95,4 @@ class _PooledConvolution(torch.autograd.Function):
 
 
 def _call(function: Any, sizes: tuple[int, ...], input: Tensor, *others: Tensor | None) -> None:
-    fields = (torch.get_num_threads(), *sizes, *input.stride())
-    addresses = [ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in (input, *others)]
-    function((ctypes.c_int64 * len(fields))(*fields), *addresses)
+    call(function, (*sizes, *input.stride()), input, *others)

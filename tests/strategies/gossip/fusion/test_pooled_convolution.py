@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_reference import assert_matches_loop
+from fusion_reference import assert_matches_loop, needs_gcc, threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -14,8 +14,6 @@ from litflock.common.cache import cache_folder
 from litflock.lit_models.networks import build_network
 from litflock.strategies.gossip.fusion import FusedNetwork, compiler
 from litflock.strategies.gossip.fusion.pooled_convolution import pooled_conv2d
-
-needs_gcc = pytest.mark.skipif(not compiler.can_compile(), reason="needs gcc")
 
 
 def ours(input, weight, bias, padding):
@@ -78,12 +76,9 @@ def test_nan_passes_through_the_pooling():
 
 @needs_gcc
 def test_the_bits_do_not_depend_on_the_threads():
-    alone, before = results(ours, lenet_layer(), 0), torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    alone = results(ours, lenet_layer(), 0)
+    with threads(3):
         torch.testing.assert_close(results(ours, lenet_layer(), 0), alone, rtol=0, atol=0)
-    finally:
-        torch.set_num_threads(before)
 
 
 @needs_gcc
@@ -116,7 +111,7 @@ def fresh_compiler(tmp_path, monkeypatch):
 def test_without_the_kernel_torch_gives_the_same(fresh_compiler, tmp_path, monkeypatch, caplog, trouble):
     monkeypatch.setenv(*(("LITFLOCK_KERNELS", "0") if trouble == "turned off" else ("PATH", str(tmp_path))))
     if trouble == "broken gcc":
-        (tmp_path / "gcc").write_text("#!/bin/sh\necho no stdint.h >&2; exit 1")
+        (tmp_path / "gcc").write_text("#!/bin/sh\necho In file: >&2; echo error: no stdint.h >&2; exit 1")
         (tmp_path / "gcc").chmod(0o700)
     found = results(ours, lenet_layer(), 0)
     assert not is_compiled(found[0]) and ("no stdint.h" in caplog.text) == (trouble == "broken gcc")
