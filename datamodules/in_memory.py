@@ -7,7 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from litflock.datamodules.batches import Batch, LabelledImages
+from litflock.datamodules.batches import Batch, Deferred, LabelledImages
 
 CROP_PADDING = 4
 
@@ -41,7 +41,7 @@ class InMemoryImages(LabelledImages):
         pixels = self.images.numpy().take(chosen, axis=0)
         if self.augment:
             pixels = crop_and_flip(pixels)
-        return Batch(self.normalize(pixels), torch.from_numpy(self.targets.numpy().take(chosen)))
+        return Batch(Deferred(pixels, self.normalize), torch.from_numpy(self.targets.numpy().take(chosen)))
 
     def select(self, indices: Tensor, *, augment: bool) -> "InMemoryImages":
         return InMemoryImages(self.images[indices], self.targets[indices], self.normalize, self.augment and augment)

@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchvision.transforms.v2 import functional as F
 
-from litflock.datamodules.batches import collate
+from litflock.datamodules.batches import MAX_PIPED_BYTES, collate
 from litflock.datamodules.in_memory import InMemoryImages, Normalizer
 
 UNCHANGED = Normalizer([0.0], [1 / 255])
@@ -51,6 +51,25 @@ def test_a_strangers_loader_and_wrappers_get_ordinary_batches(wrap, options):
     (batch,) = DataLoader(wrap(dataset, order), batch_size=3, **options)
     assert type(batch) is list
     torch.testing.assert_close(batch, [dataset.images[order].float(), torch.tensor(order)])
+
+
+def changed_after_collating(samples):
+    batch = collate(samples)
+    batch[0].neg_()
+    batch[1] = batch[1] + 1
+    return batch
+
+
+def test_what_a_worker_does_to_a_collated_batch_arrives():
+    (batch,) = DataLoader(images(3), batch_size=3, num_workers=1, collate_fn=changed_after_collating)
+    torch.testing.assert_close(batch, [-images(3).images.float(), torch.tensor([1, 2, 3])])
+
+
+def test_a_batch_too_large_for_the_pipe_arrives_the_same():
+    dataset = images(MAX_PIPED_BYTES // 300)
+    (batch,) = DataLoader(dataset, batch_size=len(dataset), num_workers=1, collate_fn=collate)
+    assert batch[0].is_shared()
+    torch.testing.assert_close(batch, [dataset.images.float(), dataset.targets])
 
 
 def test_a_strangers_collate_function_sees_samples():
