@@ -21,6 +21,16 @@ SETTINGS = {
     "qg-gutm": (f"--recipe {RECIPE}qg-gutm", (0,)),
     "dpa": (f"--recipe {RECIPE}dpa", (0,)),
 }
+SECOND_NETWORK = "--arch vgg11-slim --norm evonorm --epochs 10"
+FURTHER_SEEDS = (501, 502, 503, 504, 505)
+#: Shorter runs, which are in the table but not in the figure.
+SHORT_SETTINGS = {
+    "short-best": (f"--recipe {RECIPE}best --epochs 15", FURTHER_SEEDS),
+    "short-lean": (f"--recipe {RECIPE}lean --epochs 15", FURTHER_SEEDS),
+    "vgg-best": (f"--recipe {RECIPE}best {SECOND_NETWORK}", (0,)),
+    "vgg-qg-gutm": (f"--recipe {RECIPE}qg-gutm {SECOND_NETWORK}", (0,)),
+}
+ALL_SETTINGS = SETTINGS | SHORT_SETTINGS
 #: Models per link and step, and accuracy in percent, from Ghaderyan and Werner (2026).
 PUBLISHED = {
     "dsgd": (1, 73.9),
@@ -46,7 +56,7 @@ class Result:
 
 def add_runs(record: dict[str, Any], name: str, out: Path, train: bool) -> None:
     """Enter the setting's finished runs under `out`. With `train`, first run those that the record lacks."""
-    flags, seeds = SETTINGS[name]
+    flags, seeds = ALL_SETTINGS[name]
     for seed in seeds:
         file = out / f"{name}-{seed}" / "results.json"
         if train and not file.exists() and str(seed) not in record.get(name, {}):
@@ -94,18 +104,18 @@ def main(argv: list[str]) -> None:
     config = parser.parse_args(argv)
     file = config.record or config.out / "accuracy-against-bytes.json"
     record = read_json(file, "record", version=1)["runs"] if file.exists() else {}
-    for name in SETTINGS:
+    for name in ALL_SETTINGS:
         add_runs(record, name, config.out, config.train)
         write_json(file, {"runs": record}, version=1)
-    results = [result_of(name, record[name]) for name in SETTINGS if name in record]
+    results = [result_of(name, record[name]) for name in ALL_SETTINGS if name in record]
     print(f"{'setting':<12}{'accuracy':>9}{'final':>8}{'GB a node':>11}{'to dsgd':>9}  seeds")
     for each in results:
+        share = f"{each.bytes_sent / DSGD_BYTES:.3f}x" if each.name in SETTINGS else ""
         print(
             f"{each.name:<12}{statistics.fmean(each.before):>9.2f}{statistics.fmean(each.after):>8.2f}"
-            f"{each.bytes_sent / 1e9:>11.3f}{each.bytes_sent / DSGD_BYTES:>8.3f}x  "
-            + ", ".join(f"{value:.2f}" for value in each.before)
+            f"{each.bytes_sent / 1e9:>11.3f}{share:>9}  " + ", ".join(f"{value:.2f}" for value in each.before)
         )
-    draw(results, file.with_suffix(".png"))
+    draw([each for each in results if each.name in SETTINGS], file.with_suffix(".png"))
 
 
 if __name__ == "__main__":
