@@ -1,10 +1,12 @@
-"""The batch that callbacks see under gossip, where one process steps several nodes."""
+"""Batches as several plug-ins see them: one per node under gossip, counted, and without end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch.utilities.data import extract_batch_size
+
+from litflock.common.errors import UsageError
 
 
 @dataclass
@@ -28,3 +30,14 @@ def count_samples(batch: Any) -> int:
     if isinstance(batch, NodeBatches):
         return sum(map(extract_batch_size, batch.batches))
     return extract_batch_size(batch)
+
+
+def endless(loader: Iterable[Any], complaint: str) -> Iterator[Any]:
+    """The loader's batches again and again. Unlike `itertools.cycle`, this keeps none of them."""
+    while True:
+        empty = True
+        for batch in loader:
+            empty = False
+            yield batch
+        if empty:
+            raise UsageError(complaint)

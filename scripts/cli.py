@@ -8,6 +8,7 @@ from pathlib import Path
 
 from litflock import __version__
 from litflock.common.errors import UsageError
+from litflock.scripts.subcommands import choose
 
 COMMANDS = {
     "train": "Train a network on one device, with DDP, by gossip or in bursts",
@@ -22,25 +23,20 @@ COMMANDS = {
 }
 
 
-def usage() -> str:
-    rows = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
-    return f"usage: litflock COMMAND [flags]\n\n{rows}\n\n`litflock COMMAND --help` lists a command's flags."
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command, *flags = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Not every pipe takes α or ±.
         sys.stdout.reconfigure(errors="backslashreplace")
-    if command in ("-h", "--help", "--version"):
-        print(f"litflock {__version__}" if command == "--version" else usage())
+    if words[:1] == ["--version"]:
+        print(f"litflock {__version__}")
         return
     # Last, so that users' classes import by path while their folders shadow nothing.
     sys.path.append(str(Path.cwd()))
     try:
-        if command not in COMMANDS:
-            raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(COMMANDS)}.")
-        importlib.import_module(f"litflock.scripts.{command}").main(flags)
+        command, flags = choose("litflock", COMMANDS, words)
+        if command:
+            importlib.import_module(f"litflock.scripts.{command}").main(flags)
     except UsageError as error:
         # From a loader's worker, the message comes at the end of that worker's traceback.
         print(f"litflock: {str(error).rpartition('UsageError: ')[2].strip()}", file=sys.stderr)

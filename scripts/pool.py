@@ -15,6 +15,7 @@ from litflock.scripts.arguments import command_parser
 from litflock.scripts.pooling.jobs import job_from_flags
 from litflock.scripts.pooling.queue import ENDED, JOB_VERSION, Job, Queue
 from litflock.scripts.pooling.status import describe, table
+from litflock.scripts.subcommands import choose
 from litflock.scripts.training.flags import add_switch
 from litflock.scripts.training.world import current_world
 
@@ -128,14 +129,10 @@ ACTIONS = {action.__name__: action for action in (serve, submit, status, logs, c
 
 
 def main(argv: list[str]) -> None:
-    action, *flags = argv or ["--help"]
-    if action in ("-h", "--help"):
-        rows = "\n".join(f"  {name:<9} {function.__doc__}" for name, function in ACTIONS.items())
-        print(f"usage: litflock pool ACTION DIR [flags]\n\n{rows}\n\n`litflock pool ACTION --help` lists its flags.")
-    elif action in ACTIONS:
+    summaries = {name: function.__doc__ or "" for name, function in ACTIONS.items()}
+    action, flags = choose("litflock pool", summaries, argv, noun="action", operands="DIR ")
+    if action:
         ACTIONS[action](flags)
-    else:
-        raise UsageError(f"Unknown action {action!r}. Choose from: {', '.join(ACTIONS)}.")
 
 
 def _parser(action: Callable[[list[str]], None]) -> ArgumentParser:

@@ -2,7 +2,7 @@
 
 import importlib
 
-from litflock.common.errors import UsageError
+from litflock.scripts.subcommands import choose
 
 COMMANDS = {
     "profile": "Measure one GPU's time and energy by batch size and power limit",
@@ -13,11 +13,6 @@ COMMANDS = {
 
 
 def main(argv: list[str]) -> None:
-    command, *flags = argv or ["--help"]
-    if command in ("-h", "--help"):
-        rows = "\n".join(f"  {name:<8} {summary}" for name, summary in COMMANDS.items())
-        print(f"usage: litflock power COMMAND [flags]\n\n{rows}\n\n`litflock power COMMAND --help` lists its flags.")
-    elif command in COMMANDS:
+    command, flags = choose("litflock power", COMMANDS, argv)
+    if command:
         importlib.import_module(f"litflock.scripts.power_commands.{command}").main(flags)
-    else:
-        raise UsageError(f"Unknown power command {command!r}. Put one of these first: {', '.join(COMMANDS)}.")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from litflock.common.batches import endless
 from litflock.common.errors import UsageError
 
 BACKGROUND_VERSION = 1
@@ -33,7 +34,9 @@ class BackgroundJob:
         self.steps = self.images = 0
         self.first_losses: list[float] = []
         self.last_losses: deque[float] = deque(maxlen=LOSS_STEPS)
-        self._batches = _endless(batches)
+        self._batches = endless(
+            batches, "The background job has no batches. Give IdleHarvester `data` that can be read repeatedly."
+        )
 
     def step(self, pause: Callable[[], None]) -> None:
         """One training step, which calls `pause` wherever it may be interrupted."""
@@ -133,18 +136,6 @@ def _own_optimizer(model: nn.Module) -> Optimizer:
     if not isinstance(configured, Optimizer) or not model.automatic_optimization:
         raise UsageError("The background model needs exactly one optimizer, and automatic optimization.")
     return configured
-
-
-def _endless(batches: Iterable[Any]) -> Iterator[Any]:
-    while True:
-        empty = True
-        for batch in batches:
-            empty = False
-            yield batch
-        if empty:
-            raise UsageError(
-                "The background job has no batches. Give IdleHarvester `data` that can be read repeatedly."
-            )
 
 
 def _batch_size(batch: Any) -> int:

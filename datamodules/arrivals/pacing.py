@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from litflock.common.batches import endless
 from litflock.common.errors import UsageError
 from litflock.common.pacing import Request
 from litflock.datamodules.arrivals.schedule import Arrivals
@@ -73,7 +74,9 @@ class PacedLoader:
         return self.requests
 
     def __iter__(self) -> Iterator[Any]:
-        batches = endless(self.loader)
+        batches = endless(
+            self.loader, "The loader has no batches left. Give one that has some and that can start again."
+        )
         for _ in range(self.warmup):
             now = self.clock()
             self.request = Request(due=now, started=now, measured=False)
@@ -81,14 +84,3 @@ class PacedLoader:
         for request in itertools.islice(paced(self.arrivals, self.clock, self.sleep), self.requests - self.warmup):
             self.request = request
             yield next(batches)
-
-
-def endless(loader: Iterable[Any]) -> Iterator[Any]:
-    """The loader's batches again and again. Unlike `itertools.cycle`, this keeps none of them."""
-    while True:
-        empty = True
-        for batch in loader:
-            empty = False
-            yield batch
-        if empty:
-            raise UsageError("The loader has no batches left. Give one that has some and that can start again.")
