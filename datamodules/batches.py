@@ -87,7 +87,7 @@ def _for_the_pipe(item: Any) -> Any:
     if isinstance(item, Deferred):
         return item if item.values.nbytes <= MAX_PIPED_BYTES else item.tensor()
     if isinstance(item, Tensor) and item.dtype in (torch.float32, torch.int64) and item.nbytes <= MAX_PIPED_BYTES:
-        return Deferred(item.numpy(), torch.as_tensor)
+        return Deferred(item.numpy(), torch.from_numpy)
     return item
 
 
