@@ -79,7 +79,7 @@ def _instance_norm(layer: Any, state: State, input: Tensor) -> Tensor:
 
 def _evonorm(layer: Any, state: State, input: Tensor) -> Tensor:
     nodes = len(input)
-    weight, bias, slope = (_flat(state.get(name)) for name in ("weight", "bias", "slope"))
+    weight, bias, slope = state["weight"].flatten(), state["bias"].flatten(), _flat(state.get("slope"))
     return unfold(evonorm(fold(input), weight, bias, slope, nodes * layer.groups, layer.eps), nodes)
 
 
