@@ -1,9 +1,9 @@
 """CHOCO-SGD (Koloskova, Stich and Jaggi, ICML 2019)."""
 
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from litflock.common.errors import UsageError
 from litflock.common.options import checked_number
@@ -64,7 +64,11 @@ class Choco(Algorithm):
         step.local_step()
         public, pull = step.state["public"], step.state["pull"]
         payload = self.codec.encode(step.x.add_(pull, alpha=self.gamma) - public)
-        decode = partial(self.codec.decode, like=step.x)
-        change = decode(payload)
+        change = self.codec.decode(payload, like=step.x)
+
+        def decode(rows: Tensor) -> Tensor:
+            # With no neighbour on another process, there is nothing new to decode.
+            return change if rows is payload else self.codec.decode(rows, like=step.x)
+
         public.add_(change)
         pull.add_(step.links.mix_encoded(payload, decode).sub_(change))
