@@ -43,16 +43,22 @@ def compare(flags: argparse.Namespace) -> str:
     def step_ms(strategy: Any) -> float:
         return 1e3 * statistics.median(fit(flags, strategy, WARMUP_STEPS + flags.steps)[1][-flags.steps :])
 
-    burst = BurstParallelStrategy("auto")
-    # Bucket views spare DDP a copy of every gradient, which makes it the stronger baseline.
-    burst_ms, ddp_ms = step_ms(burst), step_ms(DDPStrategy(gradient_as_bucket_view=True))
-    assert burst.plan is not None
-    widths = ", ".join(f"{len(span)} stages on {width}" for span, width in runs(burst.plan.stage_devices))
-    lines = [f"{flags.arch}, {flags.image_size} px, global batch {flags.global_batch}: {widths}"]
-    for name, measured, plan in (("burst", burst_ms, burst.plan.predicted), ("DDP", ddp_ms, burst.plan.data_parallel)):
-        predicted = 1e3 * plan.step_seconds
-        lines.append(f"{name}: {measured:.1f} ms a step, predicted {predicted:.1f} ({predicted / measured - 1:+.0%})")
-    return "\n".join([*lines, f"burst is {ddp_ms / burst_ms:.2f}x as fast as DDP"])
+    lines, speedups, errors = [f"{flags.arch}, {flags.image_size} px, global batch {flags.global_batch}"], [], []
+    for _ in range(flags.rounds):
+        burst = BurstParallelStrategy("auto")
+        # Bucket views spare DDP a copy of every gradient, which makes it the stronger baseline.
+        burst_ms, ddp_ms = step_ms(burst), step_ms(DDPStrategy(gradient_as_bucket_view=True))
+        assert burst.plan is not None
+        predicted, ddp_predicted = 1e3 * burst.plan.predicted.step_seconds, 1e3 * burst.plan.data_parallel.step_seconds
+        widths = ", ".join(f"{len(span)} stages on {width}" for span, width in runs(burst.plan.stage_devices))
+        speedups.append(ddp_ms / burst_ms)
+        errors.append(abs(predicted / burst_ms - 1))
+        lines.append(
+            f"{widths}: {burst_ms:.0f} ms a step (predicted {predicted:.0f}), "
+            f"DDP {ddp_ms:.0f} ms (predicted {ddp_predicted:.0f}): {speedups[-1]:.2f}x"
+        )
+    speedup, error = statistics.median(speedups), statistics.median(errors)
+    return "\n".join([*lines, f"Median: burst is {speedup:.2f}x as fast as DDP, and {error:.0%} from its prediction"])
 
 
 def time_planner() -> str:
@@ -74,6 +80,7 @@ def main() -> None:
     parser.add_argument("--global_batch", type=int, default=4)
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5, help="Each profiles, plans and times both strategies anew.")
     parser.add_argument("--planner", action="store_true", help="Time the planner instead.")
     flags = parser.parse_args()
     print(time_planner() if flags.planner else run_on_ranks(compare, flags.devices, flags))

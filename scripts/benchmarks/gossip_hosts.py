@@ -61,6 +61,10 @@ def measure(steps: int, repeats: int) -> None:
         "gossip, dsgd with overlap": partial(
             seconds_in_lightning, lambda: GossipStrategy(algorithm="dsgd:overlap=true")
         ),
+        # The same traffic as decent-dp's ring.
+        "gossip, one neighbour a step": partial(
+            seconds_in_lightning, lambda: GossipStrategy(graph="base-k", algorithm="dsgd:overlap=true")
+        ),
     }
     if importlib.util.find_spec("decent_dp"):
         contenders["decent-dp, bare loop"] = seconds_in_decent_dp
@@ -68,7 +72,7 @@ def measure(steps: int, repeats: int) -> None:
     if dist.get_rank() == 0:
         rates = {name: steps / statistics.median(run[name] for run in runs) for name in contenders}
         for name, rate in rates.items():
-            print(f"{name:<28}{rate:7.1f} steps/s {rate / rates['Lightning DDP']:6.2f}x DDP")
+            print(f"{name:<30}{rate:7.1f} steps/s {rate / rates['Lightning DDP']:6.2f}x DDP")
     dist.destroy_process_group()
 
 
