@@ -20,6 +20,8 @@ SETTINGS = {
     "dsgd": (f"--recipe {RECIPE}dsgd", (0,)),
     "qg-gutm": (f"--recipe {RECIPE}qg-gutm", (0,)),
     "dpa": (f"--recipe {RECIPE}dpa", (0,)),
+    "dpa-1g": (f"--recipe {RECIPE}dpa-1g", (0, 1, 2)),
+    "momentum-tracking": (f"--recipe {RECIPE}momentum-tracking", (0,)),
 }
 SECOND_NETWORK = "--arch vgg11-slim --norm evonorm --epochs 10"
 FURTHER_SEEDS = (501, 502, 503, 504, 505)
@@ -108,11 +110,11 @@ def main(argv: list[str]) -> None:
         add_runs(record, name, config.out, config.train)
         write_json(file, {"runs": record}, version=1)
     results = [result_of(name, record[name]) for name in ALL_SETTINGS if name in record]
-    print(f"{'setting':<12}{'accuracy':>9}{'final':>8}{'GB a node':>11}{'to dsgd':>9}  seeds")
+    print(f"{'setting':<18}{'accuracy':>9}{'final':>8}{'GB a node':>11}{'to dsgd':>9}  seeds")
     for each in results:
         share = f"{each.bytes_sent / DSGD_BYTES:.3f}x" if each.name in SETTINGS else ""
         print(
-            f"{each.name:<12}{statistics.fmean(each.before):>9.2f}{statistics.fmean(each.after):>8.2f}"
+            f"{each.name:<18}{statistics.fmean(each.before):>9.2f}{statistics.fmean(each.after):>8.2f}"
             f"{each.bytes_sent / 1e9:>11.3f}{share:>9}  " + ", ".join(f"{value:.2f}" for value in each.before)
         )
     draw([each for each in results if each.name in SETTINGS], file.with_suffix(".png"))
