@@ -1,6 +1,5 @@
 """`client_N.json`, and the folder that it goes to."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from jsonargparse import ArgumentParser
 from litflock.callbacks.latency.report import Report
 from litflock.common.errors import UsageError
 from litflock.datamodules.arrivals import Arrivals
+from litflock.scripts.training.folder import check_writable
 
 CLIENT_VERSION = 1
 _LATENCIES = ("p50", "p95", "p99", "mean", "max")
@@ -23,9 +23,7 @@ def add_output_arguments(parser: ArgumentParser, default: str) -> None:
 def free_folder(out: str, finished: str, overwrite: bool) -> Path:
     """The `--out` folder, if it can be written and the file `finished` is not in it or may go."""
     folder = Path(out).expanduser()
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UsageError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another --out.")
+    check_writable(folder)
     if (folder / finished).exists() and not overwrite:
         raise UsageError(f"{folder} holds a finished run. Choose another --out, or replace it with --overwrite.")
     return folder
