@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from litflock.callbacks.energy.devices import DeviceError, Gpu, gpus_of_rank, visible_gpus
 from litflock.common.batches import count_samples
@@ -67,10 +66,7 @@ def samples_in(batch: Any) -> int:
     """0 where the batch does not tell."""
     if type(batch) in (list, tuple) and batch and isinstance(batch[0], torch.Tensor) and batch[0].ndim:
         return batch[0].shape[0]  # Lightning's answer too, without its walk through the batch
-    try:
-        return count_samples(batch)
-    except MisconfigurationException:
-        return 0
+    return count_samples(batch, unknown=0)
 
 
 def synchronize(device: torch.device) -> None:

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
 from litflock.callbacks.latency.figures import save_profile_figures
@@ -127,7 +126,7 @@ class LatencyProfiler(PhaseCallback):
             if warm:
                 record.requests = record.requests or RequestRecord()
                 record.requests.add(request, paced.clock())
-        self._timeline.end_step(partial(_add_step, record, _samples_in(batch), slept) if warm else None)
+        self._timeline.end_step(partial(_add_step, record, count_samples(batch, unknown=1), slept) if warm else None)
 
     @override
     def _loop_ended(self, trainer: Trainer, stage: str) -> None:
@@ -142,13 +141,6 @@ def _add_step(record: StepRecord, samples: int, slept: float, seconds: dict[str,
     if slept:  # the pause before a request looks like a slow loader
         seconds["data"] = max(0.0, seconds.get("data", 0.0) - slept)
     record.add(seconds, samples)
-
-
-def _samples_in(batch: Any) -> int:
-    try:
-        return count_samples(batch)
-    except MisconfigurationException:  # no tensor to tell by
-        return 1
 
 
 def _paced_loaders(loaders: Any) -> dict[int, PacedRequests]:
