@@ -19,7 +19,7 @@ def train(config: Any, fuse: Any, stopwatch: Stopwatch) -> bool:
     torch.manual_seed(0)
     text = torch.randint(256, (config.nodes * NODE_BATCH * (config.steps + 1), CONTEXT + 1))
     strategy = GossipStrategy(config.nodes, algorithm=config.algorithm, fuse=fuse)
-    trainer = bare_trainer(accelerator="cpu", strategy=strategy, callbacks=[StepLaps(stopwatch)])
+    trainer = bare_trainer(accelerator=config.accelerator, strategy=strategy, callbacks=[StepLaps(stopwatch)])
     trainer.fit(ByteModel(), DataLoader(TensorDataset(text), NODE_BATCH))
     return strategy.fused
 
@@ -29,6 +29,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--nodes", type=int, default=16)
     parser.add_argument("--steps", type=int, default=30, help="Timed steps, after one to warm up.")
     parser.add_argument("--algorithm", type=str, default="dsgd")
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     config = parser.parse_args(argv)
     auto, loop = race(
         {str(fuse): partial(train, config, fuse) for fuse in ("auto", False)}, config.steps, fresh=False

@@ -8,7 +8,7 @@ import torch
 
 POOLED = "pooled"
 #: None of these was used while the rule was designed.
-SEEDS = (1, 2, 3)
+SEEDS = (11, 12, 13)
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "SGD": partial(torch.optim.SGD, lr=0.05, momentum=0.9),
     "Adam": partial(torch.optim.Adam, lr=0.002),
@@ -61,5 +61,8 @@ CASES = (
 )
 #: Variants of `auto` on the Adam case: compressed messages, and each correction left out.
 VARIANTS = Case(
-    rules=("auto", "auto:bits=4", "auto:group=8", "auto:gain=false", "auto:damping=false", "auto:second_moment=false")
+    rules=(
+        *("auto", "auto:bits=4", "auto:group=8"),
+        *(f"auto:{correction}=false" for correction in ("gain", "damping", "brake", "second_moment")),
+    )
 )

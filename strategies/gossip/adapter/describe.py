@@ -1,5 +1,6 @@
 """What a rule is told of the Trainer's optimizer and of the network."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -11,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import SGD, Optimizer
 
 from litflock.strategies.gossip.adapter.settings import Settings
-from litflock.strategies.gossip.algorithms.local import LocalOptimizer, NormLayer, ParameterGroups
+from litflock.strategies.gossip.algorithms.local import LocalOptimizer, NormLayer, ParameterGroups, WeightMatrix
 from litflock.strategies.gossip.state.tensors import NodeTensors
 
 
@@ -22,6 +23,12 @@ def describe_training(trainer: Trainer, tensors: NodeTensors, settings: Settings
         "optimizer": describe_optimizer(trainer.optimizers[0], is_manual=not module.automatic_optimization),
         "half_dtype": settings.message_dtype or (dtype if dtype.itemsize == 2 else None),
         "narrows_messages": settings.message_dtype is not None,
+        "parameters": tensors.x.shape[1],
+        "matrices": tuple(
+            WeightMatrix(start=start, rows=len(each), columns=each[0].numel())
+            for each, start in zip(tensors.trained.values(), _first_columns(tensors), strict=False)
+            if each.dim() > 1 and each.numel()
+        ),
         "batch_norms": tuple(batch_norms(module, tensors).values()),
         "has_untracked_batch_norm": any(
             isinstance(layer, _BatchNorm) and layer.running_mean is None for layer in module.modules()
@@ -40,14 +47,14 @@ def describe_optimizer(optimizer: Optimizer, is_manual: bool = False) -> LocalOp
         is_stock=type(optimizer) is getattr(torch.optim, name, None) and not has_hooks,
         is_manual=is_manual,
         has_weight_decay=any(group.get("weight_decay") for group in groups),
+        momentum_decay=max(float(group.get("betas", [group.get("momentum") or 0])[0] or 0) for group in groups),
         **fields,
     )
 
 
 def batch_norms(module: nn.Module, tensors: NodeTensors) -> dict[nn.Module, NormLayer]:
     """The layers whose running statistics each node holds."""
-    starts = accumulate((each.numel() for each in tensors.trained.values()), initial=0)
-    column = dict(zip(map(id, tensors.trained.values()), starts, strict=False))
+    column = dict(zip(map(id, tensors.trained.values()), _first_columns(tensors), strict=False))
     found: dict[nn.Module, NormLayer] = {}
     for name, layer in module.named_modules():
         mean, variance = (tensors.aliases.get(f"{name}.running_{each}") for each in ("mean", "var"))
@@ -58,6 +65,10 @@ def batch_norms(module: nn.Module, tensors: NodeTensors) -> dict[nn.Module, Norm
                 mean=mean, variance=variance, channels=layer.num_features, eps=layer.eps, affine=affine
             )
     return found
+
+
+def _first_columns(tensors: NodeTensors) -> Iterator[int]:
+    return accumulate((each.numel() for each in tensors.trained.values()), initial=0)
 
 
 class Columns:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from litflock.common.errors import UsageError
-from litflock.strategies.gossip.algorithms.local import Clipping, NormLayer, ParameterGroups
+from litflock.strategies.gossip.algorithms.local import Clipping, NormLayer, ParameterGroups, WeightMatrix
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer as LocalOptimizer
 from litflock.strategies.gossip.algorithms.uploads import Uploads
 from litflock.strategies.gossip.graphs.topology import Topology
@@ -87,6 +87,9 @@ class Setup:
     half_dtype: torch.dtype | None = None
     #: Whether the strategy has a `message_dtype`.
     narrows_messages: bool = False
+    #: D, and the parameters among them that are matrices.
+    parameters: int = 0
+    matrices: tuple[WeightMatrix, ...] = ()
     batch_norms: tuple[NormLayer, ...] = ()
     #: Whether some BatchNorm layer keeps no running statistics.
     has_untracked_batch_norm: bool = False

@@ -24,6 +24,8 @@ class LocalOptimizer:
     #: Whether the module steps it by itself.
     is_manual: bool = False
     has_weight_decay: bool = False
+    #: The largest factor by which a group's momentum fades at a step, be it SGD's `momentum` or Adam's β₁.
+    momentum_decay: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,16 @@ class NormLayer:
     eps: float
     #: The first columns of its weight and its bias in `Step.x`, where both are trained.
     affine: tuple[int, int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightMatrix:
+    """A trained parameter of two or more dimensions, with all but the first joined."""
+
+    #: Its first column in `Step.x`.
+    start: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True)

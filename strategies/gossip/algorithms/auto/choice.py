@@ -1,9 +1,11 @@
 """What `auto` decides before the first step, and how it tells the user."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from litflock.strategies.gossip.algorithms.auto.brake import brakable
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE, KNOWN
 from litflock.strategies.gossip.algorithms.base import Setup, without_drop_out
 from litflock.strategies.gossip.graphs import Topology
@@ -26,6 +28,7 @@ class Options:
     rule: str | None
     gain: bool
     damping: bool
+    brake: bool
     second_moment: bool
     batch_norm: bool
     clipping: bool
@@ -40,6 +43,8 @@ class Choice:
     gain: float
     #: The delay in steps that the momentum is damped for.
     damping: float
+    #: The exchanges between two looks at how the weight matrices move, or None where none is braked.
+    brake_window: int | None = None
     #: The exchanges that news needs to reach every node.
     period: int
     second_moment: bool
@@ -72,6 +77,7 @@ def choose(run: Setup, options: Options, compresses: bool) -> Choice:
         rule=rule,
         gain=1 + delay * options.gain,
         damping=delay * run.local_steps if options.damping and kind else 0.0,
+        brake_window=_brake_window(run, delay) if options.brake and options.gain and delay else None,
         period=period,
         second_moment=options.second_moment and kind in ADAPTIVE,
         batch_norm=batch_norm,
@@ -87,11 +93,20 @@ def regrouped(chosen: Choice, run: Setup, options: Options) -> Choice:
     return replace(chosen, gain=fresh.gain, damping=fresh.damping, period=fresh.period, site_weights=fresh.site_weights)
 
 
+def _brake_window(run: Setup, delay: float) -> int | None:
+    """The delay and the momentum's memory: noise and swings both turn within that time."""
+    if not brakable(run.matrices, run.parameters):
+        return None
+    memory = 1 / max(1 - run.optimizer.momentum_decay, 1 / _LONGEST_PERIOD)
+    return math.ceil(delay + memory / run.local_steps)
+
+
 def announcement(choice: Choice, run: Setup) -> str:
     fixed = f" and fixed at step {choice.fix_batch_norm_at}" if choice.fix_batch_norm_at else ""
     corrections = {
         f"a gain of {choice.gain:.2f} for its delay": choice.gain != 1,
         "damped momentum": choice.damping,
+        "a brake on the sharpest directions": choice.brake_window,
         "a shared second moment": choice.second_moment,
         f"BatchNorm statistics that are pooled{fixed}": choice.batch_norm,
         "sites weighted by their samples": choice.site_weights,

@@ -24,8 +24,8 @@ class PooledOptimizer:
         if self._second_moment:
             self._second_moment.start(step, like=step.state["momentum"])
 
-    def step(self, step: Step, gradient: Tensor, gain: float | Tensor, delay: float | Tensor) -> None:
-        """Move `step.x` by `gain` times the step, damped for `delay`. `gradient` is used up."""
+    def move(self, step: Step, gradient: Tensor, delay: float | Tensor) -> tuple[Tensor, float]:
+        """The step, damped for `delay`, as [k, D] and a factor. The caller may change it, and `gradient` is used up."""
         momentum = step.state["momentum"]
         is_shared = self._second_moment is not None and self._second_moment.is_shared
         terms = [terms_of(self._kind, group, step.index + 1, delay, is_shared) for group in step.groups.settings]
@@ -40,16 +40,21 @@ class PooledOptimizer:
         if is_set(term("sign") - 1):
             gradient.mul_(term("sign"))
         if is_set(term("l2")):
-            _add_product(gradient, step.x, term("l2") * self._is_in_use(step, like=momentum))
+            add_product(gradient, step.x, term("l2") * self._is_in_use(step, like=momentum))
         divisor = self._second_moment.divisor(step, gradient, momentum, term) if self._second_moment else None
         direction = momentum.lerp_(gradient, term("take"))
         if is_set(term("lead")):
             direction = gradient.lerp_(momentum, 1 - term("lead"))
         if divisor is not None:
             direction = torch.div(direction, divisor, out=divisor)
-        if is_set(term("shrink")):
-            _add_product(step.x, step.x, -gain * term("shrink") * self._is_in_use(step, like=momentum))
-        _add_product(step.x, direction, -gain * term("rate"))
+        elif direction is momentum:
+            direction = gradient.copy_(momentum)
+        rate, shrink = term("rate"), term("shrink")
+        if isinstance(rate, Tensor) or not rate:
+            direction, rate = direction.mul_(rate), 1.0
+        if is_set(shrink):
+            add_product(direction, step.x, shrink / rate * self._is_in_use(step, like=momentum))
+        return direction, -rate
 
     def use(self, step: Step) -> Statistic:
         """Which parameters got a gradient. As in `torch.optim`, the others are not decayed."""
@@ -63,5 +68,5 @@ class PooledOptimizer:
         return by_any.to(like.dtype)[:, step.groups.parameter_of_column()]
 
 
-def _add_product(target: Tensor, values: Tensor, factor: float | Tensor) -> None:
+def add_product(target: Tensor, values: Tensor, factor: float | Tensor) -> None:
     target.addcmul_(values, factor) if isinstance(factor, Tensor) else target.add_(values, alpha=factor)

@@ -11,11 +11,12 @@ from torch import Tensor
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.batch_norm import PooledBatchNorm
+from litflock.strategies.gossip.algorithms.auto.brake import Brake, brakable
 from litflock.strategies.gossip.algorithms.auto.choice import Choice, Options
 from litflock.strategies.gossip.algorithms.auto.clipping import PooledClipping
 from litflock.strategies.gossip.algorithms.auto.means import Means, MixedMeans, RelayedMeans, Statistic
-from litflock.strategies.gossip.algorithms.auto.optimizer import PooledOptimizer
-from litflock.strategies.gossip.algorithms.auto.second_moment import SecondMoment
+from litflock.strategies.gossip.algorithms.auto.optimizer import PooledOptimizer, add_product
+from litflock.strategies.gossip.algorithms.auto.second_moment import SecondMoment, is_set
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE
 from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, Suits
 from litflock.strategies.gossip.algorithms.dsgd import DSGD
@@ -44,6 +45,7 @@ class Auto(Algorithm):
         rule: What carries the models: "relay", "dsgd" or "push-sum". By default it follows from the graph.
         gain: Lengthen each step by as much as relaying's delay shortens it.
         damping: Adapt the momentum to that delay.
+        brake: Shorten the steps along the direction of each weight matrix in which that delay makes the model swing.
         second_moment: Have Adam and its kin divide by the size of the nodes' mean gradient.
         batch_norm: Normalize by the statistics of the pooled data.
         clipping: Clip by the size of the nodes' mean gradient.
@@ -68,11 +70,13 @@ class Auto(Algorithm):
         compression: str | None = None,
         group: int | None = None,
         bits: int | None = None,
+        brake: bool = True,
     ) -> None:
         self.options = Options(
             rule=rule,
             gain=gain,
             damping=damping,
+            brake=brake,
             second_moment=second_moment,
             batch_norm=batch_norm,
             clipping=clipping,
@@ -132,7 +136,9 @@ class Auto(Algorithm):
         self._second_moment = SecondMoment(means if chosen.second_moment else None, nodes) if kind in ADAPTIVE else None
         self._optimizer = PooledOptimizer(kind, self._second_moment, means) if kind else None
         self._clipping = PooledClipping(means, chosen.period)
-        self._batch_norm = None
+        self._brake = self._batch_norm = None
+        if chosen.brake_window:
+            self._brake = Brake(brakable(run.matrices, run.parameters), means, chosen.brake_window, chosen.gain)
         if chosen.batch_norm:
             renormalizes = not run.optimizer.is_manual
             self._batch_norm = PooledBatchNorm(run.batch_norms, means, chosen.fix_batch_norm_at, renormalizes)
@@ -160,7 +166,7 @@ class Auto(Algorithm):
 
     def start(self, step: Step) -> None:
         step.shared.clear()
-        for part in (self._carrier, self._optimizer, self._batch_norm):
+        for part in (self._carrier, self._optimizer, self._brake, self._batch_norm):
             if part is not None:
                 part.start(step)
 
@@ -177,7 +183,7 @@ class Auto(Algorithm):
         return self._batch_norm.training_pass(step) if self._batch_norm else super().training_pass(step)
 
     def local_update(self, step: Step) -> None:
-        self._local_step(step, gain=1)
+        self._local_step(step, gain=None)
         if self._batch_norm:
             self._batch_norm.after_step(step, self._weights(step))
 
@@ -198,14 +204,20 @@ class Auto(Algorithm):
 
     def _last_step_of_round(self, step: Step) -> None:
         gain = self.choice.gain + self._added_delay(step) if self.options.gain else 1
-        gain = gain * self._warmth(step)
         if "round_start" not in step.state:
             self._local_step(step, gain)
             return
         # The gain waits for the exchange, as it would multiply the drift of the local steps.
-        self._local_step(step, gain=1)
-        start = step.state["round_start"]
-        step.x.sub_(start).mul_(gain).add_(start)
+        self._local_step(step, gain=None)
+        self._take(step, _undone(step, step.state["round_start"]), 1.0, gain)
+
+    def _take(self, step: Step, move: Tensor, factor: float | Tensor, gain: float | Tensor | None) -> None:
+        """Add `factor * move` to the models. Only a step that an exchange follows has a `gain`."""
+        if gain is not None:
+            if self._brake:
+                self._brake.shorten(step, move, step.index // self._local_steps)
+            factor = factor * gain * self._warmth(step)
+        add_product(step.x, move, factor)
 
     def _warmth(self, step: Step, ago: int = 0) -> float:
         """After a restart the sums are empty, so the nodes' skews do not cancel yet. The steps grow back slowly."""
@@ -224,7 +236,7 @@ class Auto(Algorithm):
     def _arrivals(self, step: Step) -> Tensor | None:
         return self._counted.arrivals(step) if self._counted else None
 
-    def _local_step(self, step: Step, gain: float | Tensor) -> None:
+    def _local_step(self, step: Step, gain: float | Tensor | None) -> None:
         weights = self._weights(step)
         if self._batch_norm:
             self._batch_norm.pull_back(step)
@@ -235,16 +247,17 @@ class Auto(Algorithm):
             self._clipping.clip(step, gradient, step.clipping)
         if self._optimizer:
             added = self._added_delay(step) * self._local_steps if self.options.damping else 0
-            self._optimizer.step(step, gradient, gain, self.choice.damping + added)
+            self._take(step, *self._optimizer.move(step, gradient, self.choice.damping + added), gain)
             step.finish_own_step()
             return
         # An unknown optimizer may ignore the gradient's scale, so the weights apply to its step.
         if step.clipping:
             torch.div(gradient, weights, out=step.grad)
-        before = step.x.clone() if isinstance(gain * weights, Tensor) or gain != 1 else None
+        is_scaled = isinstance(weights, Tensor) or (gain is not None and is_set(gain * self._warmth(step) - 1))
+        before = step.x.clone() if is_scaled or (gain is not None and self._brake) else None
         step.local_step()
         if before is not None:
-            step.x.sub_(before).mul_(gain * weights).add_(before)
+            self._take(step, _undone(step, before), weights, gain)
 
     def _statistics(self, step: Step) -> list[Statistic]:
         """What travels beside the models at this exchange."""
@@ -253,8 +266,10 @@ class Auto(Algorithm):
             statistics.append(self._optimizer.use(step))
         if self._batch_norm:
             statistics += self._batch_norm.statistics(step, self._weights(step))
+        exchange = step.index // self._local_steps
+        if self._brake:
+            statistics.append(self._brake.statistic(step))
         if self._second_moment and self.choice.second_moment:
-            exchange = step.index // self._local_steps
             # Early on it remembers a third of the run, and both halves must cross the tree within that time.
             pause = min(max(exchange // (6 * self.choice.period), 1), self._pause)
             if exchange % pause == 0:
@@ -269,6 +284,13 @@ class Auto(Algorithm):
             weights = torch.tensor(self.choice.site_weights, dtype=wide_dtype(step.x), device=step.x.device)
             self._own_weights = weights[step.links.nodes].unsqueeze(1)
         return self._own_weights
+
+
+def _undone(step: Step, before: Tensor) -> Tensor:
+    """Put the models back, and return how they had moved."""
+    move = widened(step.x) - before
+    step.x.copy_(before)
+    return move
 
 
 def _fall_of_rate(step: Step) -> float:

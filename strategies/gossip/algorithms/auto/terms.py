@@ -10,7 +10,7 @@ from torch import Tensor
 ADAPTIVE = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "RMSprop", "Adagrad")
 KNOWN = ("SGD", *ADAPTIVE)
 #: In units of the mean delay: how much longer the momentum remembers, and how far it looks ahead.
-_MEMORY, _LEAD = 2.0, 0.25
+_MEMORY, _LEAD = 1.0, 0.25
 
 
 @dataclass(frozen=True, kw_only=True)

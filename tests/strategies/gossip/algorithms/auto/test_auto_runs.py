@@ -76,10 +76,10 @@ def test_one_line_says_what_was_chosen(caplog, monkeypatch):
     for name in ("lightning", "lightning.pytorch"):
         monkeypatch.setattr(logging.getLogger(name), "propagate", True)
     with caplog.at_level(logging.INFO, "lightning.pytorch"):
-        fit(Model(mlp(), adamw), one_class_sites(16, 4))
+        fit(Model(nn.Sequential(mlp(), nn.Linear(4, 9), nn.Linear(9, 9)).double(), adamw), one_class_sites(16, 4))
     assert {line for line in caplog.messages if "auto chose" in line} == {
         "auto chose relay for AdamW on the ring of 16, with a gain of 5.38 for its delay, damped momentum, "
-        "a shared second moment."
+        "a brake on the sharpest directions, a shared second moment."
     }
 
 
@@ -117,8 +117,9 @@ def test_compressed_messages_learn_nearly_the_same():
     sites, module = one_class_sites(6, 240), Model(mlp(), adamw, steps=60)
     plain, lean = (fit(Model(mlp(), adamw, steps=60), sites, rule) for rule in ("auto", "auto:bits=4"))
     assert node_losses(lean, module, sites).mean() < node_losses(plain, module, sites).mean() + 0.02
-    # In so short a run the second moment still goes at every step.
-    assert max(lean.bytes_sent) < 0.25 * max(plain.bytes_sent)
+    # The statistics are the same in both. So small a model fills half of its last block, which makes 4 bits 8.
+    models = 60 * 2 * 8 * sum(each.numel() for each in module.parameters())
+    assert max(plain.bytes_sent) - max(lean.bytes_sent) >= (1 - 8 / 64) * models
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,154 @@
+"""Shorter steps along the one direction of each weight matrix in which late gradients would make the model swing."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, normalize
+
+from litflock.strategies.gossip.algorithms.auto.means import Means, Statistic
+from litflock.strategies.gossip.algorithms.base import Step
+from litflock.strategies.gossip.algorithms.local import WeightMatrix
+from litflock.strategies.gossip.algorithms.precision import wide_dtype
+
+#: Two moves in a row count as steady progress if their cosine is above this. Noise alone gives 0.55 at most.
+_STEADY = 0.8
+#: A lower share of the rate gains nothing, since the other directions are then the sharpest.
+_LOWEST_RATE = 1 / 8
+_SAMPLES_IN_A_WINDOW = 4
+#: The share of a window over which a node smooths what it hears.
+_SMOOTHING = 2 / 3
+#: The directions travel with the models, so they hold at most one value for this many parameters.
+_PARAMETERS_A_VALUE = 8
+#: With fewer columns, one direction is too much of the matrix, and cannot be far sharper than the average one.
+_FEWEST_COLUMNS = 8
+
+
+def brakable(matrices: Sequence[WeightMatrix], parameters: int) -> list[WeightMatrix]:
+    """As many as the messages have room for, the tallest first."""
+    by_height = sorted((each for each in matrices if each.columns >= _FEWEST_COLUMNS), key=lambda each: -each.rows)
+    values = accumulate(each.columns + 1 for each in by_height)
+    return [each for each, total in zip(by_height, values, strict=True) if total * _PARAMETERS_A_VALUE <= parameters]
+
+
+class Brake:
+    """A layer's inputs mostly point one way, u. Along it the loss curves far more sharply than along any other.
+
+    A delay bounds the curvature that a rate can stand, so u is where a relayed model starts to swing, and it is also
+    where a lower rate costs least. Each matrix's step S becomes
+
+        S − (1 − r) (S u) uᵀ
+
+    The nodes find u together, by power iteration on their steps. r starts low, because swings in the first steps do
+    lasting harm. It rises to 1 while the matrix moves steadily along u, as it does at a small rate, and falls again
+    when two windows in a row move it different ways. All nodes use the mean of their u and of their log r, since
+    skewed steps cancel only if all are shortened alike.
+
+    Args:
+        window: The exchanges after which noise and swings have changed the direction of a move.
+        gain: The factor that makes up for the delay. The less delay, the less there is to brake.
+    """
+
+    def __init__(self, matrices: Sequence[WeightMatrix], means: Means, window: int, gain: float) -> None:
+        self._matrices, self._means, self._window = matrices, means, window
+        self._lowest_log_rate = math.log(max(_LOWEST_RATE, gain**-2))
+        self._widths, self._heights = [each.columns for each in matrices], [each.rows for each in matrices]
+        self._by_width, self._by_height = _Segments(self._widths), _Segments(self._heights)
+
+    def start(self, step: Step) -> None:
+        # Any fixed start would be at right angles to some network's inputs, as all ones is to LayerNorm's outputs.
+        directions = torch.randn(1, sum(self._widths), generator=torch.Generator().manual_seed(0), device="cpu")
+        directions = self._by_width.unit(directions.to(step.x.device, wide_dtype(step.x), non_blocking=True))
+        log_rates = directions.new_full((1, len(self._matrices)), self._lowest_log_rate)
+        own = torch.cat([directions, log_rates], dim=1).repeat(len(step.x), 1)
+        step.state.update(own_brake=own, brake=own.clone())
+
+    def statistic(self, step: Step) -> Statistic:
+        """Each matrix's u, and then each one's log r."""
+        return Statistic("brake", step.state["own_brake"], wire=torch.bfloat16)
+
+    def shorten(self, step: Step, move: Tensor, exchange: int) -> None:
+        """Change `move` [k, D], which is this exchange's step or a multiple of it, in place."""
+        pooled = step.state["brake"]
+        heard = self._means.filled_mean(step, self.statistic(step), prior=pooled)
+        pooled.lerp_(heard, min(1 / (_SMOOTHING * self._window), 1))
+        directions, log_rates = self._halves(pooled)
+        directions = self._by_width.unit(directions)
+        cuts = directions * self._by_width.spread(log_rates.clamp(max=0).expm1())
+        is_sampled, samples = exchange % max(self._window // _SAMPLES_IN_A_WINDOW, 1) == 0, []
+        for matrix, direction, cut in zip(self._views(move), self._rows(directions), self._rows(cuts), strict=True):
+            along = direction @ matrix.mT
+            if is_sampled:
+                samples.append(normalize(along, dim=2, eps=_tiny(along)) @ matrix)
+            matrix.addcmul_(along.mT, cut)
+        own_directions, own_log_rates = self._halves(step.state["own_brake"])
+        if is_sampled:
+            sample = self._by_width.unit(torch.cat(samples, dim=2)[:, 0].to(move.dtype))
+            # A matrix that stands still must not lose its direction, since power iteration never leaves 0.
+            own_directions.copy_(
+                torch.where(self._by_width.spread(self._by_width.norm(sample)) > 0, sample, directions)
+            )
+        if exchange % self._window == 0:
+            turn = (1 - self._steadiness(step, directions)).clamp_(min=0)
+            own_log_rates.sub_(turn.div_(1 - _STEADY).log_().nan_to_num_()).clamp_(self._lowest_log_rate, 0)
+
+    def _steadiness(self, step: Step, directions: Tensor) -> Tensor:
+        """[k, matrices] The cosine between the moves of the last two windows. NaN where either is 0."""
+        state, position = step.state, self._position(step, directions)
+        move = self._position(step, state["watched"]) - state["position"] if "watched" in state else position * 0
+        last = state.get("last_move", move)
+        state.update(watched=directions, position=position, last_move=move)
+        return self._by_height.sum(move * last) / self._by_height.norm(move) / self._by_height.norm(last)
+
+    def _position(self, step: Step, directions: Tensor) -> Tensor:
+        # A matrix product may round to TF32, which would hide a window's move.
+        pairs = zip(self._views(step.x), self._rows(directions), strict=True)
+        return torch.cat([(matrix * direction).sum(2) for matrix, direction in pairs], dim=1)
+
+    def _views(self, values: Tensor) -> list[Tensor]:
+        return [
+            values.narrow(1, each.start, each.rows * each.columns).unflatten(1, (each.rows, each.columns))
+            for each in self._matrices
+        ]
+
+    def _rows(self, directions: Tensor) -> list[Tensor]:
+        return list(directions.unsqueeze(1).split(self._widths, dim=2))
+
+    def _halves(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        return values[:, : -len(self._matrices)], values[:, -len(self._matrices) :]
+
+
+class _Segments:
+    """Runs of columns of these lengths. Sums are taken in a fixed order, also on a GPU."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        sizes = torch.tensor(lengths, device="cpu")
+        self._indices = [
+            torch.arange(sum(lengths), device="cpu"),
+            sizes.cumsum(0) - sizes,
+            torch.repeat_interleave(sizes),
+        ]
+
+    def sum(self, values: Tensor) -> Tensor:
+        columns, starts, _ = self._on(values)
+        return embedding_bag(columns, values.T.contiguous(), starts, mode="sum").T
+
+    def norm(self, values: Tensor) -> Tensor:
+        return self.sum(values.square()).sqrt_()
+
+    def spread(self, per_segment: Tensor) -> Tensor:
+        return per_segment.index_select(1, self._on(per_segment)[2])
+
+    def unit(self, values: Tensor) -> Tensor:
+        """Each run with a length of 1, or of 0 if it is all 0."""
+        return values / self.spread(self.norm(values).clamp_(min=_tiny(values) ** 0.5))
+
+    def _on(self, like: Tensor) -> list[Tensor]:
+        self._indices = [each.to(like.device, non_blocking=True) for each in self._indices]
+        return self._indices
+
+
+def _tiny(like: Tensor) -> float:
+    return torch.finfo(like.dtype).tiny ** 0.5
