@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from litflock.strategies.gossip.execution.fx import FusedNetwork, compiler
+from litflock.strategies.gossip.execution import compiler
+from litflock.strategies.gossip.execution.fx import FusedNetwork
 
 needs_gcc = pytest.mark.skipif(not compiler.can_compile(), reason="needs gcc")
 

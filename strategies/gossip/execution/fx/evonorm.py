@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from litflock.common.evonorm import evonorm as plain_evonorm
+from litflock.strategies.gossip.execution.compiler import C_REALS, call, compiled, takes_kernels
 from litflock.strategies.gossip.execution.fx import group_statistics
-from litflock.strategies.gossip.execution.fx.compiler import C_REALS, call, compiled, takes_kernels
 from litflock.strategies.gossip.execution.fx.layouts import images_of, pixels_of
 
 _SOURCE = Path(__file__).with_suffix(".c")

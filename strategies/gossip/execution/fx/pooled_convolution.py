@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litflock.strategies.gossip.execution.fx.compiler import C_REALS, call, compiled, takes_kernels
+from litflock.strategies.gossip.execution.compiler import C_REALS, call, compiled, takes_kernels
 from litflock.strategies.gossip.execution.fx.convolution import add_bias, conv2d
 from litflock.strategies.gossip.execution.fx.layouts import pair
 from litflock.strategies.gossip.execution.fx.pooling import is_halving, max_pool2d

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litflock.strategies.gossip.execution.fx.compiler import C_REALS, call, compiled, takes_kernels
+from litflock.strategies.gossip.execution.compiler import C_REALS, call, compiled, takes_kernels
 from litflock.strategies.gossip.execution.fx.layouts import images_of, pair, pixels_of
 
 _SOURCE = Path(__file__).with_suffix(".c")

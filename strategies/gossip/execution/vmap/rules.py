@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from litflock.strategies.gossip.execution.errors import NotFusable, attempt
 from litflock.strategies.gossip.execution.structure import flatten
-from litflock.strategies.gossip.execution.vmap import internals
+from litflock.strategies.gossip.execution.vmap import internals, kernels
 from litflock.strategies.gossip.execution.vmap.internals import is_per_node, outside_vmap, per_node, stack_of
 from litflock.strategies.gossip.execution.vmap.padding import Lengths
 
@@ -118,8 +118,10 @@ class NodeRules(TorchFunctionMode):
         if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             return attempt(FAILED, F.linear, input, weight, bias)
         if is_per_node(weight):
-            rows, columns = self._stack(input).reshape(self._count, -1, input.shape[-1]), stack_of(weight).mT
-            product = rows.bmm(columns) if bias is None else torch.baddbmm(self._stack(bias)[:, None], rows, columns)
+            rows, weights = self._stack(input).reshape(self._count, -1, input.shape[-1]), stack_of(weight)
+            biases = None if bias is None else self._stack(bias)
+            if (product := _compiled(kernels.linear, rows, weights, biases)) is None:
+                product = rows.bmm(weights.mT) if biases is None else torch.baddbmm(biases[:, None], rows, weights.mT)
             output = per_node(product.view(self._count, *input.shape[:-1], len(weight)))
         elif is_per_node(input) and not is_per_node(bias):
             # A weight that the nodes hold once meets all of their samples in one product.
@@ -152,6 +154,9 @@ class NodeRules(TorchFunctionMode):
         if is_per_node(input) and not is_per_node(weight) and not is_per_node(bias):
             return per_node(func(stack_of(input), normalized_shape, weight, bias, eps))
         if weight is not None and bias is not None:
+            stacks = (self._stack(each) for each in (input, weight, bias))
+            if normalized_shape == weight.shape and (done := _compiled(kernels.layer_norm, *stacks, eps)) is not None:
+                return per_node(done)
             normalized = attempt(FAILED, func, input, normalized_shape, None, None, eps)
             return torch.addcmul(bias, normalized, weight).to(normalized.dtype)
         return attempt(FAILED, func, input, normalized_shape, weight, bias, eps)
@@ -180,8 +185,14 @@ class NodeRules(TorchFunctionMode):
         if attn_mask is not None and (is_per_node(attn_mask) or attn_mask.dim() == 4):
             mask = attn_mask[(None,) * (4 - attn_mask.dim())]
             attn_mask = self._stack(mask.expand(len(query), -1, -1, -1)).flatten(0, 1)
-        joined = (self._stack(each).flatten(0, 1) for each in (query, key, value))
-        return per_node(func(*joined, attn_mask, 0.0, is_causal, **options).unflatten(0, (self._count, -1)))
+        joined = [self._stack(each).flatten(0, 1) for each in (query, key, value)]
+        if (done := _compiled(kernels.attention, *joined, attn_mask, is_causal, options.get("scale"))) is None:
+            done = func(*joined, attn_mask, 0.0, is_causal, **options)
+        return per_node(done.unflatten(0, (self._count, -1)))
+
+    def gelu(self, func: Function, input: Tensor, approximate: str = "none") -> Tensor:
+        done = _compiled(kernels.gelu, stack_of(input)) if is_per_node(input) and approximate == "none" else None
+        return attempt(FAILED, func, input, approximate=approximate) if done is None else per_node(done)
 
     def attention_layer(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -213,6 +224,11 @@ class NodeRules(TorchFunctionMode):
 
     def _stack(self, tensor: Tensor) -> Tensor:
         return stack_of(tensor) if is_per_node(tensor) else tensor.expand(self._count, *tensor.shape)
+
+
+def _compiled(kernel: Callable[..., Tensor | None], *stacks: Any) -> Tensor | None:
+    with outside_vmap():
+        return kernel(*stacks)
 
 
 def _stack_in_memory_order(tensors: Sequence[Tensor]) -> Tensor:
@@ -247,6 +263,7 @@ _RULES: dict[Any, Function] = {
     torch.einsum: NodeRules.cast_first,
     F.linear: NodeRules.linear,
     torch.addmm: NodeRules.addmm,
+    F.gelu: NodeRules.gelu,
     F.layer_norm: NodeRules.layer_norm,
     F.embedding: NodeRules.embedding,
     F.scaled_dot_product_attention: NodeRules.attention,

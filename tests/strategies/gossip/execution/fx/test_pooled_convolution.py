@@ -12,7 +12,8 @@ from torch import nn
 
 from litflock.common.cache import cache_folder
 from litflock.lit_models.networks import build_network
-from litflock.strategies.gossip.execution.fx import FusedNetwork, compiler
+from litflock.strategies.gossip.execution import compiler
+from litflock.strategies.gossip.execution.fx import FusedNetwork
 from litflock.strategies.gossip.execution.fx.pooled_convolution import pooled_conv2d
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from fusion_reference import needs_gcc
 from plain_gossip import (
     BATCH,
     Classifier,
@@ -23,7 +24,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from litflock.common.errors import UsageError
-from litflock.strategies.gossip.execution.vmap import method, rules
+from litflock.strategies.gossip.execution.vmap import kernels, method, rules
 
 NODES = 4
 
@@ -119,6 +120,30 @@ def test_text_of_unequal_length_is_padded_into_one_pass(name, passes):
     assert_equals_loop(build, text_loader(NODES, shortest=4, per_token=per_token), tolerance)
     assert len(passes) >= 3
     assert all(count > 1 and is_padded for count, is_padded in passes)
+
+
+@needs_gcc
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX2")
+@pytest.mark.parametrize("name", ["nn.TransformerEncoder", "BERT", "GPT-2"])
+def test_in_float32_the_c_kernels_run_and_agree_with_the_loop(name, passes, monkeypatch):
+    build, per_token, _ = TEXT[name]
+    ran, real = set(), kernels.call
+    monkeypatch.setattr(kernels, "call", lambda function, *args: ran.add(function.__name__) or real(function, *args))
+
+    def without_dropout_in_attention():
+        module = build(dtype=torch.float32)
+        for layer in module.modules():
+            if isinstance(layer, nn.MultiheadAttention):
+                layer.dropout = 0.0
+            elif "Attention" in type(layer).__name__:
+                for part in filter(lambda part: isinstance(part, nn.Dropout), layer.children()):
+                    part.p = 0.0
+        # Adam would blow up the rounding errors of a gradient that is 0, as that of the keys' bias is.
+        module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.1)
+        return module
+
+    assert_equals_loop(without_dropout_in_attention, text_loader(NODES, shortest=4, per_token=per_token), 1e-4)
+    assert len(passes) >= 3 and {"attend_backward", "layer_norm_backward"} <= ran
 
 
 def test_padding_that_would_change_the_result_is_not_used(passes):
