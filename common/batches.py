@@ -1,6 +1,7 @@
 """Batches as several plug-ins see them: one per node under gossip, and without end."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +26,14 @@ class NodeBatches:
 
 def endless(loader: Iterable[Any], complaint: str) -> Iterator[Any]:
     """The loader's batches again and again. Unlike `itertools.cycle`, this keeps none of them."""
-    while True:
+    return endless_laps(lambda _: loader, complaint)
+
+
+def endless_laps(lap_of: Callable[[int], Iterable[Any]], complaint: str) -> Iterator[Any]:
+    """The batches of lap 0, then of lap 1, and so on. An empty lap raises the complaint."""
+    for lap in map(lap_of, itertools.count()):
         empty = True
-        for batch in loader:
+        for batch in lap:
             empty = False
             yield batch
         if empty:

@@ -60,7 +60,7 @@ def _in_rounds(
 ALGORITHMS: Registry[AlgorithmEntry] = Registry(
     "algorithm",
     {
-        "auto": AlgorithmEntry(Auto, "Train as pooled data would", traffic="1 to 1.25", momentum=0.9, like_pooled=True),
+        "auto": AlgorithmEntry(Auto, "Train as pooled data would", traffic="1 to 1.3", momentum=0.9, like_pooled=True),
         "dsgd": AlgorithmEntry(DSGD, "Step, then average with the neighbours"),
         "gut": AlgorithmEntry(GUT, "Track the neighbours' updates"),
         "qg-gutm": AlgorithmEntry(QGGUTm, "`gut` with momentum", momentum=0.9),

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from torch.distributed.checkpoint.stateful import Stateful
 
+from litflock.common.batches import endless_laps
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter.loaders.base import ALL_NODES, NodeLoader, loader_of_shard
 from litflock.strategies.gossip.adapter.loaders.by_process import differs_by_process
@@ -71,7 +72,7 @@ class DealtStream(NodeLoader):
 
     def _own_rounds(self, stream: Iterator[Any], epoch: int) -> Iterator[Any]:
         """A stream that ends before another starts over. Without lengths, the processes have to ask each other."""
-        again = _endless(
+        again = endless_laps(
             lambda lap: self._stream(f"{epoch}/{lap}"), f"Rank {self._readers.peers.rank}'s stream is empty."
         )
         for _ in itertools.count() if self._steps is None else range(self._steps):
@@ -131,11 +132,4 @@ class StreamPerNode(NodeLoader):
 
     def _endless_for(self, node: int, epoch: int) -> Iterator[Any]:
         complaint = f"Node {node} has no samples. Give every node at least one."
-        return _endless(lambda lap: self._once_for(node, epoch, lap), complaint)
-
-
-def _endless(lap_of: Callable[[int], Iterator[Any]], complaint: str) -> Iterator[Any]:
-    for batches in map(lap_of, itertools.count()):
-        if not (first := list(itertools.islice(batches, 1))):
-            raise UsageError(complaint)
-        yield from itertools.chain(first, batches)
+        return endless_laps(lambda lap: self._once_for(node, epoch, lap), complaint)

@@ -6,9 +6,10 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import normalize
 
 from litflock.strategies.gossip.algorithms.auto.means import Means, Statistic
+from litflock.strategies.gossip.algorithms.auto.segments import Segments
 from litflock.strategies.gossip.algorithms.base import Step
 from litflock.strategies.gossip.algorithms.local import WeightMatrix
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
@@ -55,7 +56,7 @@ class Brake:
         self._matrices, self._means, self._window = matrices, means, window
         self._lowest_log_rate = math.log(max(_LOWEST_RATE, gain**-2))
         self._widths, self._heights = [each.columns for each in matrices], [each.rows for each in matrices]
-        self._by_width, self._by_height = _Segments(self._widths), _Segments(self._heights)
+        self._by_width, self._by_height = Segments(self._widths), Segments(self._heights)
 
     def start(self, step: Step) -> None:
         # Any fixed start would be at right angles to some network's inputs, as all ones is to LayerNorm's outputs.
@@ -63,15 +64,16 @@ class Brake:
         directions = self._by_width.unit(directions.to(step.x.device, wide_dtype(step.x), non_blocking=True))
         log_rates = directions.new_full((1, len(self._matrices)), self._lowest_log_rate)
         own = torch.cat([directions, log_rates], dim=1).repeat(len(step.x), 1)
-        step.state.update(own_brake=own, brake=own.clone())
+        step.state.update(own_brake=own, brake=own.clone(), has_moved=torch.zeros_like(step.x, dtype=torch.uint8))
+        step.shared["first_model"] = step.x[0].to(own.dtype, copy=True)
 
     def statistic(self, step: Step) -> Statistic:
         """Each matrix's u, and then each one's log r."""
-        return Statistic("brake", step.state["own_brake"], wire=torch.bfloat16)
+        return Statistic("brake", step.state["own_brake"], wire=torch.float16)
 
     def shorten(self, step: Step, move: Tensor, exchange: int) -> None:
         """Change `move` [k, D], which is this exchange's step or a multiple of it, in place."""
-        pooled = step.state["brake"]
+        has_moved, pooled = self._has_moved(step, move, exchange), step.state["brake"]
         heard = self._means.filled_mean(step, self.statistic(step), prior=pooled)
         pooled.lerp_(heard, min(1 / (_SMOOTHING * self._window), 1))
         directions, log_rates = self._halves(pooled)
@@ -81,8 +83,9 @@ class Brake:
         for matrix, direction, cut in zip(self._views(move), self._rows(directions), self._rows(cuts), strict=True):
             along = direction @ matrix.mT
             if is_sampled:
-                samples.append(normalize(along, dim=2, eps=_tiny(along)) @ matrix)
+                samples.append(normalize(along, dim=2, eps=torch.finfo(along.dtype).tiny ** 0.5) @ matrix)
             matrix.addcmul_(along.mT, cut)
+        move.mul_(has_moved)
         own_directions, own_log_rates = self._halves(step.state["own_brake"])
         if is_sampled:
             sample = self._by_width.unit(torch.cat(samples, dim=2)[:, 0].to(move.dtype))
@@ -93,6 +96,15 @@ class Brake:
         if exchange % self._window == 0:
             turn = (1 - self._steadiness(step, directions)).clamp_(min=0)
             own_log_rates.sub_(turn.div_(1 - _STEADY).log_().nan_to_num_()).clamp_(self._lowest_log_rate, 0)
+
+    def _has_moved(self, step: Step, move: Tensor, exchange: int) -> Tensor:
+        """[k, D] 0 for a weight that no node is known to train. The brake must not stir what a user's mask holds."""
+        has_moved = step.state["has_moved"].bitwise_or_(move.bool().view(torch.uint8))
+        if exchange < self._window or exchange % self._window == 0:
+            # What other nodes train shows in the model, beyond the rounding of the relayed sums.
+            first = step.shared["first_model"]
+            has_moved.bitwise_or_((step.x - first).abs_() > first.abs() * torch.finfo(step.x.dtype).eps ** 0.5)
+        return has_moved
 
     def _steadiness(self, step: Step, directions: Tensor) -> Tensor:
         """[k, matrices] The cosine between the moves of the last two windows. NaN where either is 0."""
@@ -118,37 +130,3 @@ class Brake:
 
     def _halves(self, values: Tensor) -> tuple[Tensor, Tensor]:
         return values[:, : -len(self._matrices)], values[:, -len(self._matrices) :]
-
-
-class _Segments:
-    """Runs of columns of these lengths. Sums are taken in a fixed order, also on a GPU."""
-
-    def __init__(self, lengths: Sequence[int]) -> None:
-        sizes = torch.tensor(lengths, device="cpu")
-        self._indices = [
-            torch.arange(sum(lengths), device="cpu"),
-            sizes.cumsum(0) - sizes,
-            torch.repeat_interleave(sizes),
-        ]
-
-    def sum(self, values: Tensor) -> Tensor:
-        columns, starts, _ = self._on(values)
-        return embedding_bag(columns, values.T.contiguous(), starts, mode="sum").T
-
-    def norm(self, values: Tensor) -> Tensor:
-        return self.sum(values.square()).sqrt_()
-
-    def spread(self, per_segment: Tensor) -> Tensor:
-        return per_segment.index_select(1, self._on(per_segment)[2])
-
-    def unit(self, values: Tensor) -> Tensor:
-        """Each run with a length of 1, or of 0 if it is all 0."""
-        return values / self.spread(self.norm(values).clamp_(min=_tiny(values) ** 0.5))
-
-    def _on(self, like: Tensor) -> list[Tensor]:
-        self._indices = [each.to(like.device, non_blocking=True) for each in self._indices]
-        return self._indices
-
-
-def _tiny(like: Tensor) -> float:
-    return torch.finfo(like.dtype).tiny ** 0.5

@@ -93,7 +93,7 @@ def test_bytes_sent_is_what_the_transport_was_given():
 @pytest.mark.parametrize("rule", GOSSIP_RULES)
 def test_traffic_is_what_the_registry_says(rule, alone):
     models = max(alone[rule][1]) / (STEPS * 2 * PARAMETERS * 8)
-    expected = {"1": 1, "1 to 1.25": 1, "2": 2, "under 1": 2 * 132 / (PARAMETERS * 8)}.get(
+    expected = {"1": 1, "1 to 1.3": 1, "2": 2, "under 1": 2 * 132 / (PARAMETERS * 8)}.get(
         ALGORITHMS[rule].traffic, 3 / 4
     )
     # A weight, or a flag for each of the four tensors.

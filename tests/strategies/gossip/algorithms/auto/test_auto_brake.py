@@ -61,7 +61,7 @@ def test_weight_decay_has_its_pooled_optimum():
     fit(module, data, batch=BATCH)
     inputs, targets = (torch.cat([site.tensors[part][:BATCH] for site in data]) for part in (0, 1))
     ridge = torch.linalg.solve(inputs.T @ inputs + 0.5 * len(inputs) * torch.eye(WIDTH), inputs.T @ targets)
-    torch.testing.assert_close(module.network.weight.detach(), ridge.T, rtol=0, atol=0.005)
+    torch.testing.assert_close(module.network.weight.detach(), ridge.T, rtol=0, atol=0.003)
 
 
 def test_at_a_small_rate_it_lets_go_and_has_cost_under_three_windows():
@@ -103,6 +103,30 @@ def test_it_still_works_after_a_long_time_at_a_rate_of_zero():
         return (weights_of(fit(module, data, rule, BATCH)).mean(0) - model(0).network.weight.flatten()).norm()
 
     assert first_moves("auto") < 0.9 * first_moves("auto:brake=false")
+
+
+def test_weights_whose_gradient_is_masked_stay_where_they_are():
+    keep = torch.rand(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)) < 0.5
+
+    class Masked(Model):
+        def on_before_optimizer_step(self, optimizer):
+            self.network.weight.grad.mul_(keep)
+
+    module = Masked(model(0).network, model(0.05).make_optimizer, half_square)
+    module.network.weight.data[:4].mul_(keep[:4])
+    start = module.network.weight.detach().clone()
+    moves = weights_of(fit(module, sites(40), batch=BATCH)) - start.flatten()
+    assert moves[:, ~keep.flatten()].abs().max() < 1e-12 < moves[:, keep.flatten()].abs().min()
+
+
+def test_an_input_that_some_sites_never_see_keeps_its_pooled_optimum():
+    data, module = sites(200), model(0.05)
+    for site in data[::2]:
+        site.tensors[0][:, 0] = 0
+    fit(module, data, batch=BATCH)
+    inputs, targets = (torch.cat([site.tensors[part][:BATCH] for site in data]) for part in (0, 1))
+    best = torch.linalg.lstsq(inputs, targets).solution
+    torch.testing.assert_close(module.network.weight.detach(), best.T, rtol=0, atol=0.003)
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), max_size=8))
