@@ -96,8 +96,8 @@ def test_traffic_is_what_the_registry_says(rule, alone):
     expected = {"1": 1, "1 to 1.3": 1, "2": 2, "under 1": 2 * 132 / (PARAMETERS * 8)}.get(
         ALGORITHMS[rule].traffic, 3 / 4
     )
-    # A weight, or a flag for each of the four tensors.
-    extra = {"push-sum": 1, "auto": 2, "gradient-all-reduce": 4 * 3 / 4}.get(rule, 0)
+    # A weight, or a flag for each of the four tensors. The brake adds 21 values of 16 bits, and their weight.
+    extra = {"push-sum": 1, "auto": 2 + 21 / 4 + 1, "gradient-all-reduce": 4 * 3 / 4}.get(rule, 0)
     assert models == pytest.approx(expected + extra / PARAMETERS)
 
 
