@@ -7,8 +7,10 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+import torch
 from public_surface import breaks, command_breaks, describe, describe_command
 
+from litflock.common.batches import NodeBatches, count_samples
 from litflock.scripts.cli import main
 from litflock.scripts.training.flags import parse
 
@@ -28,6 +30,12 @@ def test_every_name_imports_and_takes_the_same_arguments():
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_command_keeps_its_flags_and_their_defaults(command):
     assert command_breaks(RELEASED["commands"][command], describe_command(command)) == []
+
+
+def test_a_callback_can_still_count_the_samples_of_all_nodes():
+    assert count_samples(NodeBatches([[torch.ones(3, 2)], [torch.ones(4, 2)]]), unknown=0) == 7
+    assert count_samples({"x": torch.ones(5)}, unknown=0) == 5
+    assert count_samples(object(), unknown=9) == 9
 
 
 def test_parse_returns_the_same_settings_in_a_mutable_namespace():
