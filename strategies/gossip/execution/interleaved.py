@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
@@ -18,9 +17,10 @@ from litflock.strategies.gossip.execution.errors import NotFusable
 from litflock.strategies.gossip.execution.fused_forward import FusedForward
 from litflock.strategies.gossip.execution.group import Call, Pass
 from litflock.strategies.gossip.execution.handover import Gradients, recomputed_gradients, result_for
+from litflock.strategies.gossip.execution.settings import AttributeWatch
 from litflock.strategies.gossip.execution.structure import flatten
 from litflock.strategies.gossip.execution.surroundings import held_tensors, open_block, tensor_tables, torch_modes
-from litflock.strategies.gossip.state.streams import set_torch_state, torch_state
+from litflock.strategies.gossip.state.streams import numpy_state, set_numpy_state, set_torch_state, torch_state
 
 
 class Interleaved:
@@ -65,8 +65,7 @@ class _InterleavedStep:
     def __init__(self, steps: Steps, forward: FusedForward) -> None:
         self._steps, self._forward, self._network = steps, forward, forward.network
         self._settings = self._network.settings()
-        self._layers = list(self._network.current().modules())
-        self._attributes = self._network.attributes(self._layers)
+        self._attributes = AttributeWatch(self._network.current())
         self._tables = tensor_tables(self._network.module)
         self._weights = [each for each in self._network.called.parameters() if each.requires_grad]
         self._size: int | None = None
@@ -188,7 +187,7 @@ class _InterleavedStep:
             raise NotFusable("the network's input needs a gradient")
         if held_tensors(self._tables) != node.tensors:
             raise NotFusable("the step replaces, freezes or hooks weights or buffers before it calls the network")
-        if self._network.attributes(self._layers) != self._attributes:
+        if self._attributes.differ_in(self._network.current()):
             raise NotFusable("the network's train mode or its attributes differ between nodes, or the step sets them")
         if not self._forward.insists and (place := open_block(sys._getframe())):
             raise NotFusable(f"the step calls the network inside a `with` or `finally` block of its own, at {place}")
@@ -196,15 +195,15 @@ class _InterleavedStep:
 
     def _wait(self, node: _Node, call: Call) -> tuple[Pass, int] | None:
         node.call, node.answer = call, None
-        numpy_state, python_state = np.random.get_state(), random.getstate()
+        of_numpy, of_python = numpy_state(), random.getstate()
         assert node.task.parent is not None
         node.task.parent.switch()
         answer, node.call, node.answer = node.answer, None, None
         state = call.random if answer is None else answer[0].group.calls[answer[1]].random
         assert state is not None
         set_torch_state(state, self._steps.device)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        set_numpy_state(of_numpy)
+        random.setstate(of_python)
         return answer
 
     def _run_real(self, node: _Node, run: Callable[[], Any]) -> Any:

@@ -1,6 +1,6 @@
 """Which part of a LightningModule is the network that can be fused."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
 from types import CodeType, MethodType
@@ -11,7 +11,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from litflock.strategies.gossip.execution.errors import NotFusable
-from litflock.strategies.gossip.execution.settings import attributes_of, is_compiled, own_classes, settings_of
+from litflock.strategies.gossip.execution.settings import is_compiled, own_classes, settings_of
 
 #: Gets the real `forward`, and the arguments of a call.
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -51,11 +51,6 @@ class Network:
         if "forward" in vars(self.called) and not self._is_intercepted:
             raise NotFusable("the network is compiled or wrapped: calling it does more than its class's forward")
         return settings_of(self.current())
-
-    def attributes(self, layers: Sequence[nn.Module]) -> Any:
-        """The part of `settings` that a node's step may change, given the layers of `current()`."""
-        self.current()
-        return attributes_of(layers)
 
     def current(self) -> nn.Module:
         """What to fuse, with the attributes of the node on show."""

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 import random
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -70,16 +71,44 @@ def settings_of(network: nn.Module) -> Any:
                 raise NotFusable(f"a parameter of {_describe(name, layer)} has a hook, which must see each node alone")
         tensors = (*layer._parameters.items(), *layer._buffers.items())
         kinds.append((name, [(key, each is not None and (each.dtype, each.device)) for key, each in tensors]))
-    return kinds, attributes_of(list(layers.values()))
+    return kinds, _attributes_of(network, list(layers.values())[1:])
 
 
-def attributes_of(layers: Sequence[nn.Module]) -> Any:
-    """The part of the snapshot that is compared from node to node, and so has to be quick. The root comes first."""
-    read, snapshot = _Reader().read, []
+class AttributeWatch:
+    """The part of the snapshot that a node's step may change. It is compared for every node, and so has to be quick.
+
+    Most layers hold nothing that can change in place, so it is enough that they hold the very same objects.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self._plain: list[nn.Module] = []
+        self._others: list[nn.Module] = []
+        for layer in list(network.modules())[1:]:
+            kind: type = type(layer)
+            is_plain = all(map(_is_constant, _own_attributes(layer).values())) and not _outside_values(kind)
+            (self._plain if is_plain else self._others).append(layer)
+        self._tables = [vars(layer) for layer in self._plain]
+        self._tables += [vars(layer)[key] for layer in self._plain for key in ("_modules", *_HOOKS)]
+        self._entries = self._entries_now()
+        self._of_plain, self._of_others = _attributes_of(network, self._plain), _attributes_of(network, self._others)
+
+    def differ_in(self, network: nn.Module) -> bool:
+        entries = self._entries_now()
+        are_same = len(entries) == len(self._entries) and all(map(operator.is_, entries, self._entries))
+        if not are_same and _attributes_of(network, self._plain) != self._of_plain:
+            return True
+        return _attributes_of(network, self._others) != self._of_others
+
+    def _entries_now(self) -> list[Any]:
+        filled, join = list(filter(None, self._tables)), itertools.chain.from_iterable
+        return [*map(type, self._plain), *filled, *join(filled), *join(map(dict.values, filled))]
+
+
+def _attributes_of(root: nn.Module, parts: Sequence[nn.Module]) -> Any:
+    read, snapshot, layers = _Reader().read, [], (root, *parts)
     for layer in layers:
-        attributes = vars(layer)
-        own = {key: attributes[key] for key in attributes.keys() - _BOOKKEEPING}
-        if layer is layers[0]:
+        own = _own_attributes(layer)
+        if layer is root:
             # The strategy replaces it while a step runs.
             own.pop("forward", None)
         if not _SCALARS.issuperset(map(type, own.values())):
@@ -87,6 +116,15 @@ def attributes_of(layers: Sequence[nn.Module]) -> Any:
         snapshot.append((type(layer), own, dict(layer._modules), _has_hook(layer)))
     kinds = dict.fromkeys(map(type, layers))
     return snapshot, [read(look_up()) for kind in kinds for look_up in _outside_values(kind)]
+
+
+def _own_attributes(layer: nn.Module) -> dict[str, Any]:
+    attributes = vars(layer)
+    return {key: attributes[key] for key in attributes.keys() - _BOOKKEEPING}
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
 
 
 def _has_hook(layer: nn.Module) -> bool:
@@ -191,7 +229,7 @@ class _Reader:
         self._seen: dict[int, tuple[Any, Hashable]] = {}
 
     def read(self, value: Any) -> Hashable:
-        if type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value))):
+        if _is_constant(value):
             return value
         if id(value) not in self._seen:
             self._left -= 1 + (len(value) if isinstance(value, list | tuple | dict | set) else 0)

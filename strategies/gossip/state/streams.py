@@ -1,10 +1,12 @@
 """Each node's random numbers, derived from where the run stands, so that no generator state is ever saved."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,16 +52,34 @@ def set_torch_state(states: list[Tensor], device: torch.device) -> None:
         generator.set_state(state)
 
 
+def numpy_state() -> Any:
+    """Only the seed if nothing has been drawn yet, since NumPy takes 40 times as long to copy its state as to seed."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is np.random.MT19937:
+        words = (ctypes.c_uint32 * 4).from_address(generator.ctypes.state_address)
+        # The Mersenne Twister's seeding formula. The first draw replaces all of these words.
+        if all(words[i + 1] == (1812433253 * (words[i] ^ words[i] >> 30) + i + 1) % 2**32 for i in range(3)):
+            return words[0]
+    return np.random.get_state()
+
+
+def set_numpy_state(state: Any) -> None:
+    if isinstance(state, int):
+        np.random.seed(state)
+    else:
+        np.random.set_state(state)
+
+
 @contextmanager
 def borrowed_generators(device: torch.device = CPU) -> Iterator[None]:
     """Leave the process's own random numbers as they were, whichever nodes it holds."""
-    states, numpy_state, python_state = torch_state(device), np.random.get_state(), random.getstate()
+    of_torch, of_numpy, of_python = torch_state(device), numpy_state(), random.getstate()
     try:
         yield
     finally:
-        set_torch_state(states, device)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        set_torch_state(of_torch, device)
+        set_numpy_state(of_numpy)
+        random.setstate(of_python)
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
