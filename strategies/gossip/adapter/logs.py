@@ -56,7 +56,7 @@ class NodeLogs:
             self._users_names.add(name)
             self._plain_log(name, value, *args, **kwargs)
         else:
-            self._record(self._nodes.numbers[slot], name, value, *args, **kwargs)
+            self.record(self._nodes.numbers[slot], name, value, *args, **kwargs)
 
     def log_stacked(self, slots: Iterable[int], values: Mapping[str, Tensor], batch_size: int) -> None:
         nodes, book = [self._nodes.numbers[slot] for slot in slots], self._nodes.logbook
@@ -140,7 +140,7 @@ class NodeLogs:
     def _slots(self) -> range:
         return range(self._nodes.count + (not self._trainer.training))
 
-    def _record(
+    def record(
         self,
         node: int,
         name: str,

@@ -25,8 +25,9 @@ _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 def step_runner(trainer: Trainer, nodes: Nodes, fuse: bool | None) -> StepRunner:
     module = trainer.lightning_module
     # Under 16-mixed each node has its own loss scale, and so needs its turn.
-    is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
-    return StepRunner(module, nodes, fuse, None if is_scaled else _stacked_network(module), rank_zero_info)
+    plugin = trainer.precision_plugin
+    needs_turns = getattr(plugin, "scaler", None) is not None or overrides(plugin, Precision, "backward")
+    return StepRunner(module, nodes, fuse, _stacked_network(module), needs_turns, rank_zero_info)
 
 
 class NodeSteps:
@@ -68,9 +69,17 @@ class NodeSteps:
         loss = loss_of(output)
         if not isinstance(loss, Tensor):
             raise UsageError("training_step must return the loss, a dict with the key 'loss', or None.")
-        loss = loss / self._trainer.accumulate_grad_batches
-        self._trainer.strategy.backward(loss, self._trainer.optimizers[0])
-        return {**(output if isinstance(output, Mapping) else {}), "loss": loss.detach()}
+        self._trainer.strategy.backward(loss := self._share_of(loss), self._trainer.optimizers[0])
+        return _with_loss(output, loss)
+
+    def joint_loss(self, output: Any) -> Tensor | None:
+        return self._share_of(loss) if isinstance(loss := loss_of(output), Tensor) else None
+
+    def conclude(self, slot: int, output: Any, logs: Sequence[Any]) -> Any:
+        self.resume(slot)
+        for args, kwargs in logs:
+            self._logs.record(self.nodes.numbers[slot], *args, **kwargs)
+        return _with_loss(output, self._share_of(loss_of(output)))
 
     def stacked_loss(self, slots: range, outputs: Tensor) -> tuple[Tensor, list[Any]]:
         module: Any = self._trainer.lightning_module
@@ -78,7 +87,7 @@ class NodeSteps:
         with self.precision():
             losses, values = module.stacked_training_step(outputs, targets)
         self._logs.log_stacked(slots, values, targets.shape[1])
-        losses = losses / self._trainer.accumulate_grad_batches
+        losses = self._share_of(losses)
         return losses.sum(), [{"loss": loss} for loss in losses.detach().unbind()]
 
     @contextmanager
@@ -101,6 +110,13 @@ class NodeSteps:
             if getattr(callback, "reads_gradients", True) and overrides(callback, Callback, *_BACKWARD_HOOKS):
                 return f"{type(callback).__name__} has hooks around each node's backward pass"
         return None
+
+    def _share_of(self, loss: Tensor) -> Tensor:
+        return loss / self._trainer.accumulate_grad_batches
+
+
+def _with_loss(output: Any, loss: Tensor) -> dict[str, Any]:
+    return {**(output if isinstance(output, Mapping) else {}), "loss": loss.detach()}
 
 
 def loss_of(output: Any) -> Any:

@@ -37,6 +37,12 @@ class Steps(Protocol):
     def stacked_loss(self, slots: range, outputs: Tensor) -> tuple[Tensor, list[Any]]:
         """For a module with a stacked step: the one number to differentiate, and each slot's output."""
 
+    def joint_loss(self, output: Any) -> Tensor | None:
+        """What to differentiate, given what the step has returned for many slots at once."""
+
+    def conclude(self, slot: int, output: Any, logs: Sequence[Any]) -> Any:
+        """Log a slot's part of such a step, from the `(args, kwargs)` in `logs`. Returns what `backward` would."""
+
     def fused_backward(self, root: Tensor) -> AbstractContextManager[Any]:
         """Tells those who time the backward pass of one that serves many slots."""
 

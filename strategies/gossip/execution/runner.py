@@ -10,6 +10,7 @@ from litflock.strategies.gossip.execution.backend import Backend, Loop, Steps
 from litflock.strategies.gossip.execution.errors import ChangesState, NotFusable
 from litflock.strategies.gossip.execution.fused_forward import FusedForward
 from litflock.strategies.gossip.execution.interleaved import Interleaved
+from litflock.strategies.gossip.execution.joint.backend import Joint
 from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.stacked import Stacked
 from litflock.strategies.gossip.state.nodes import Nodes
@@ -23,6 +24,7 @@ class StepRunner:
         nodes: The nodes of this process.
         fuse: True to raise where a step cannot be fused, False never to fuse, and None to fuse where it pays.
         stacked_network: The network of a module that has a `stacked_training_step`.
+        needs_turns: Whether each node must run the backward pass of its own loss.
         announce: Shows the user a line.
     """
 
@@ -32,6 +34,7 @@ class StepRunner:
         nodes: Nodes,
         fuse: bool | None,
         stacked_network: nn.Module | None,
+        needs_turns: bool,
         announce: Callable[[str], None],
     ) -> None:
         self._insists, self._announce = fuse is True, announce
@@ -40,10 +43,10 @@ class StepRunner:
         network = Network(module)
         forward = FusedForward(network, self._insists)
         self._fused: list[Backend] = []
-        if fuse is not False and stacked_network is network.called:
+        if fuse is not False and not needs_turns and stacked_network is network.called:
             self._fused.append(Stacked(forward))
         if fuse is not False and not self._is_alone:
-            self._fused.append(Interleaved(forward))
+            self._fused += [Interleaved(forward)] if needs_turns else [Joint(forward), Interleaved(forward)]
         #: The steps that have had their one batch in the loop, for the network to settle.
         self._has_changed_state: set[str] = set()
         #: How the steps that run fused do so, "fx" or "vmap", by the name of the step.

@@ -62,7 +62,7 @@ def settings_of(network: nn.Module) -> Any:
         raise NotFusable("a hook is registered on all modules")
     layers, kinds = dict(network.named_modules()), []
     for name, layer in layers.items():
-        if _has_hook(layer):
+        if has_hook(layer):
             raise NotFusable(f"{_describe(name, layer)} has a hook, which must see each node alone")
         if is_compiled(layer):
             raise NotFusable(f"{_describe(name, layer)} is compiled")
@@ -85,7 +85,7 @@ class AttributeWatch:
         self._others: list[nn.Module] = []
         for layer in list(network.modules())[1:]:
             kind: type = type(layer)
-            is_plain = all(map(_is_constant, _own_attributes(layer).values())) and not _outside_values(kind)
+            is_plain = all(map(is_constant, _own_attributes(layer).values())) and not _outside_values(kind)
             (self._plain if is_plain else self._others).append(layer)
         self._tables = [vars(layer) for layer in self._plain]
         self._tables += [vars(layer)[key] for layer in self._plain for key in ("_modules", *_HOOKS)]
@@ -113,7 +113,7 @@ def _attributes_of(root: nn.Module, parts: Sequence[nn.Module]) -> Any:
             own.pop("forward", None)
         if not _SCALARS.issuperset(map(type, own.values())):
             own = {key: read(value) for key, value in own.items()}
-        snapshot.append((type(layer), own, dict(layer._modules), _has_hook(layer)))
+        snapshot.append((type(layer), own, dict(layer._modules), has_hook(layer)))
     kinds = dict.fromkeys(map(type, layers))
     return snapshot, [read(look_up()) for kind in kinds for look_up in _outside_values(kind)]
 
@@ -123,11 +123,11 @@ def _own_attributes(layer: nn.Module) -> dict[str, Any]:
     return {key: attributes[key] for key in attributes.keys() - _BOOKKEEPING}
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     return type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
 
 
-def _has_hook(layer: nn.Module) -> bool:
+def has_hook(layer: nn.Module) -> bool:
     if not any(map(vars(layer).get, _HOOKS)):
         return False
     hooks = (hook for kind in _HOOKS for hook in vars(layer)[kind].values())
@@ -190,7 +190,7 @@ def _variables_of(function: Any, seen: set[Any]) -> Iterator[Callable[[], Any]]:
     seen.add(function)
     scope = function.__globals__
     look_ups = [partial(scope.get, key) for key in function.__code__.co_names if key in scope]
-    for look_up in look_ups + [partial(_in_cell, cell) for cell in function.__closure__ or ()]:
+    for look_up in look_ups + [partial(in_cell, cell) for cell in function.__closure__ or ()]:
         value = look_up()
         if _is_compiled_function(value) or not _is_code(value):
             yield look_up
@@ -200,7 +200,7 @@ def _variables_of(function: Any, seen: set[Any]) -> Iterator[Callable[[], Any]]:
             yield from _class_attributes(value)
 
 
-def _in_cell(cell: CellType) -> Any:
+def in_cell(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -229,7 +229,7 @@ class _Reader:
         self._seen: dict[int, tuple[Any, Hashable]] = {}
 
     def read(self, value: Any) -> Hashable:
-        if _is_constant(value):
+        if is_constant(value):
             return value
         if id(value) not in self._seen:
             self._left -= 1 + (len(value) if isinstance(value, list | tuple | dict | set) else 0)
@@ -267,7 +267,7 @@ class _Reader:
         if isinstance(value, partial):
             return self.read((value.func, value.args, value.keywords))
         if isinstance(value, FunctionType):
-            return value, self.read(list(map(_in_cell, value.__closure__ or ())))
+            return value, self.read(list(map(in_cell, value.__closure__ or ())))
         if isinstance(value, itertools.count):
             return repr(value)
         if type(value).__module__ in ("logging", "typing") or not getattr(value, "__dict__", None):

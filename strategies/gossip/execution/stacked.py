@@ -1,16 +1,16 @@
 """The back end for a module with `stacked_training_step`. No user code runs per node, so no node needs a turn."""
 
-from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from litflock.strategies.gossip.execution.backend import Loop, Steps, whole_step
+from litflock.strategies.gossip.execution.backend import Loop, Steps
 from litflock.strategies.gossip.execution.errors import NotFusable
 from litflock.strategies.gossip.execution.fused_forward import FusedForward
 from litflock.strategies.gossip.execution.fx.method import ONE_ARGUMENT
 from litflock.strategies.gossip.execution.group import Call
+from litflock.strategies.gossip.execution.screening import screen_first
 from litflock.strategies.gossip.state.streams import borrowed_generators
 
 
@@ -26,7 +26,7 @@ class Stacked:
             return
         forward, settings = self._forward, self._forward.network.settings()
         if not forward.is_screened(steps, calls[0], settings):
-            yield from self._screen(steps, calls[0], settings, point)
+            yield from screen_first(forward, steps, calls[0], settings, point)
         with borrowed_generators(steps.device):
             size = forward.group_size(steps, calls[0], settings)
         stacks = steps.nodes.tensors.stacks_at(point)
@@ -46,34 +46,6 @@ class Stacked:
             loss, outputs = steps.stacked_loss(group, done.outputs[0])
             done.group.backward([loss], None, range(len(group)))
             yield outputs
-
-    def _screen(self, steps: Steps, call: Call, settings: Hashable, point: Tensor | None) -> Iterator[list[Any]]:
-        """Begin the first node's own step. It is finished only if the network turns out to have an effect."""
-        effects: list[NotFusable] = []
-
-        def on_call(real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result, effect = self._forward.screen(steps, call, settings, partial(real, *args, **kwargs))
-            if effect is None:
-                raise _Harmless
-            effects.append(effect)
-            return result
-
-        def first_turn(slot: int) -> list[Any]:
-            try:
-                with self._forward.network.intercepted(on_call):
-                    return [whole_step(steps, slot)]
-            except _Harmless:
-                return []
-
-        with steps.nodes.moved_to(point):
-            (outputs,) = steps.nodes.each(first_turn, steps.name, slots=[call.slot], with_grads=True)
-        if outputs:
-            yield outputs
-            raise effects[0] if effects else NotFusable("the step does not call the network as a whole")
-
-
-class _Harmless(BaseException):
-    """Not an Exception, so that the user's own handlers let it pass."""
 
 
 def _is_tensor_pair(batch: Any) -> bool:

@@ -160,6 +160,19 @@ class NodeAttributes:
                     return False
         return True
 
+    def are_identical(self) -> bool:
+        """A quick test that all nodes hold the very same objects. Of a schedule, only the plain values count."""
+        self.spread_changes()
+        for table in self._active:
+            first = table.own()
+            for own in (node.entries.get(table, table.base) for node in self._slots[1:-1]):
+                if own.keys() != first.keys():
+                    return False
+                for key in (key for key, value in first.items() if own[key] is not value):
+                    if not table.is_schedule or (type(first[key]) in PRIMITIVES and own[key] != first[key]):
+                        return False
+        return True
+
     def copy_out(self, result: T) -> T:
         """A result of a node's turn that stays that node's afterwards, even if it holds an object such as a meter."""
         self._end_turn()

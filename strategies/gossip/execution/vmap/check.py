@@ -47,26 +47,28 @@ def agrees_with_plain(network: nn.Module, call: Call, group_of: GroupOf, lengths
         ]
         actual = [lengths.unpad(1, each, dims) for each, dims in zip(actual, all_dims, strict=True)]
 
-    tolerance = _tolerance(plain.steps.device, [*network.parameters(), *call.tensors])
+    tolerance = tolerance_for(plain.steps.device, [*network.parameters(), *call.tensors])
     pairs = [*zip(actual, expected, strict=True), *((each[1], named[name]) for name, each in fused.buffers.items())]
-    if not all(_is_close(got, wanted, tolerance) for got, wanted in pairs):
+    if not all(is_close(got, wanted, tolerance) for got, wanted in pairs):
         return False
     if not leaves:
         return True
-    return _is_close(_gradient(actual, leaves), _gradient(expected, leaves), tolerance)
+    return is_close(gradient_along(actual, leaves), gradient_along(expected, leaves), tolerance)
 
 
-def _gradient(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> Tensor:
+def gradient_along(outputs: Sequence[Tensor], leaves: Sequence[Tensor], keeps_graph: bool = False) -> Tensor:
     """All gradients as one vector, for fixed directions that are not the same for any two elements."""
     roots = [each for each in outputs if each.requires_grad]
     directions = [
         torch.arange(each.numel(), device=each.device).cos().to(each.dtype).view(each.shape) for each in roots
     ]
-    found = torch.autograd.grad(roots, leaves, directions, allow_unused=True, materialize_grads=True) if roots else ()
-    return torch.cat([each.flatten() for each in found] or [torch.zeros(0)])
+    if not roots:
+        return torch.zeros(0)
+    found = torch.autograd.grad(roots, leaves, directions, keeps_graph, allow_unused=True, materialize_grads=True)
+    return torch.cat([each.flatten() for each in found])
 
 
-def _tolerance(device: torch.device, tensors: Sequence[Tensor]) -> float:
+def tolerance_for(device: torch.device, tensors: Sequence[Tensor]) -> float:
     """Well above the rounding of the coarsest type in play. Libraries do parts of a float64 network in float32."""
     dtypes = {each.dtype for each in tensors}
     if torch.is_autocast_enabled(device.type) or dtypes & {torch.float16, torch.bfloat16}:
@@ -75,7 +77,7 @@ def _tolerance(device: torch.device, tensors: Sequence[Tensor]) -> float:
     return 1e-5 if torch.float32 not in dtypes else 1e-3 if device.type == "cpu" else 1e-2
 
 
-def _is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
+def is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
     got, wanted = (

@@ -198,6 +198,16 @@ class NodeRules(TorchFunctionMode):
         with self:
             return attempt(FAILED, _ATTENTION_LAYER, *args, **kwargs)
 
+    def cross_entropy(self, func: Function, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+        """The usual form, with the nodes' rows as one batch. vmap's own takes twice as long."""
+        is_usual = is_per_node(input) and input.dim() == 2 and target.shape == input.shape[:1]
+        is_usual &= input.dtype in (torch.float32, torch.float64) and options["reduction"] == "mean"
+        if not is_usual or any(options[name] is not None for name in ("weight", "size_average", "reduce")):
+            return self.cast_first(func, input, target, **options)
+        rows, targets = stack_of(input).flatten(0, 1), self._stack(target)
+        losses = attempt(FAILED, func, rows, targets.flatten(), **{**options, "reduction": "none"})
+        return per_node(losses.view(targets.shape).sum(1) / (targets != options["ignore_index"]).sum(1))
+
     def cast_first(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         """vmap takes these apart before autocast sees them. It would run a loss in float32, and einsum in half."""
 
@@ -259,8 +269,9 @@ _RULES: dict[Any, Function] = {
     **_each(NodeRules.refuse, Tensor, "register_hook retain_grad requires_grad_ backward __repr__ __format__"),
     # nn.TransformerEncoder evaluates padded batches as nested tensors, and then puts out zeros for the padding.
     **_each(NodeRules.refuse, torch, "_nested_tensor_from_mask_left_aligned"),
-    **_each(NodeRules.cast_first, F, "cross_entropy nll_loss kl_div binary_cross_entropy_with_logits"),
+    **_each(NodeRules.cast_first, F, "nll_loss kl_div binary_cross_entropy_with_logits"),
     torch.einsum: NodeRules.cast_first,
+    F.cross_entropy: NodeRules.cross_entropy,
     F.linear: NodeRules.linear,
     torch.addmm: NodeRules.addmm,
     F.gelu: NodeRules.gelu,
@@ -270,3 +281,5 @@ _RULES: dict[Any, Function] = {
     F.multi_head_attention_forward: NodeRules.attention_layer,
     Tensor.requires_grad.__get__: NodeRules.requires_grad,  # type: ignore[attr-defined]
 }
+#: The functions that turn a tensor into a Python value.
+READS = frozenset(func for func, rule in _RULES.items() if rule is NodeRules.read)

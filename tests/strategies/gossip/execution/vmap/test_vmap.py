@@ -240,7 +240,8 @@ def variational_loss(model, batch):
 
 def test_noise_buffers_and_outputs_that_only_some_nodes_use(passes):
     assert_equals_loop(partial(Wrapper, Variational, variational_loss), train_loader(nodes=NODES))
-    assert passes == [(NODES, False)] * 3
+    # One more for the trial that shows this step to need the nodes' turns.
+    assert passes == [(NODES, False)] * 4
 
 
 def test_an_encoder_is_fused_under_a_head_of_the_modules_own(passes):
@@ -255,7 +256,7 @@ def test_an_encoder_is_fused_under_a_head_of_the_modules_own(passes):
             return F.cross_entropy(self.head(states[:, 0]), batch["labels"])
 
     assert_equals_loop(WithHead, text_loader(NODES), limit_val_batches=0)
-    assert passes == [(NODES, False)] * 3
+    assert passes == [(NODES, False)] * 4
 
 
 def test_a_bfloat16_base_with_float32_adapters_runs_once_over_all_samples(passes, monkeypatch):
