@@ -241,3 +241,32 @@ void layer_norm_backward(const Rows *shape, const float *input, const float *wei
             for_input[row * s.width + j] = (given[j] * scale[j] - total - (x[j] - mean) * along) * inverse;
     }
 }
+
+typedef struct {
+    int64_t threads, rows, classes, ignored;
+} Scores;
+
+// Each row's loss. `statistics` holds its greatest score, and the inverse of its sum of exponentials.
+void cross_entropy(const Scores *shape, const float *input, const int64_t *targets, float *statistics, float *losses) {
+    const Scores s = *shape;
+    PARALLEL FOR(row, s.rows) {
+        const float *x = input + row * s.classes;
+        float peak = -INFINITY, total = 0;
+        PRAGMA(omp simd reduction(max : peak)) FOR(j, s.classes) peak = x[j] > peak ? x[j] : peak;
+        PRAGMA(omp simd reduction(+ : total)) FOR(j, s.classes) total += exp_below_zero(x[j] - peak);
+        statistics[2 * row] = peak, statistics[2 * row + 1] = 1 / total;
+        losses[row] = targets[row] == s.ignored ? 0 : peak - x[targets[row]] + logf(total);
+    }
+}
+
+void cross_entropy_backward(const Scores *shape, const float *input, const int64_t *targets, const float *statistics,
+                            const float *gradient, float *for_input) {
+    const Scores s = *shape;
+    PARALLEL FOR(row, s.rows) {
+        const int counts = targets[row] != s.ignored;
+        const float *x = input + row * s.classes, given = counts ? gradient[row] : 0;
+        const float peak = statistics[2 * row], factor = given * statistics[2 * row + 1];
+        PRAGMA(omp simd) FOR(j, s.classes) for_input[row * s.classes + j] = factor * exp_below_zero(x[j] - peak);
+        if (counts) for_input[row * s.classes + targets[row]] -= given;
+    }
+}

@@ -15,6 +15,8 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _LARGEST_MATRIX = 2**17
 # The kernel keeps one head's scores on the stack, and all heads' for the backward pass.
 _LONGEST_TEXT = 128
+# With fewer, the loss costs too little to matter.
+_FEWEST_CLASSES = 64
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -61,6 +63,16 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tens
     return (
         _LayerNorm.apply(values.contiguous(), weight.contiguous(), bias.contiguous(), eps, library) if library else None
     )
+
+
+def cross_entropy(scores: Tensor, targets: Tensor, ignored: int) -> Tensor | None:
+    """Each row's loss, for [rows, classes] and [rows]."""
+    fits = scores.is_contiguous() and targets.is_cpu and targets.dtype == torch.int64
+    library = _library(scores) if fits and scores.shape[1] >= _FEWEST_CLASSES else None
+    # A target that is out of range is left to torch, which has the error for it.
+    if not library or ((targets != ignored) & ((targets < 0) | (targets >= scores.shape[1]))).any():
+        return None
+    return _CrossEntropy.apply(scores, targets.contiguous(), ignored, library)
 
 
 def _library(*tensors: Tensor) -> ctypes.CDLL | None:
@@ -155,3 +167,21 @@ class _LayerNorm(torch.autograd.Function):
         found = torch.empty_like(values), torch.zeros_like(weight), torch.zeros_like(weight)
         call(ctx.library.layer_norm_backward, ctx.sizes, values, weight, statistics, gradient.contiguous(), *found)
         return *found, None, None
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, targets: Tensor, ignored: int, library: ctypes.CDLL) -> Tensor:
+        ctx.sizes, ctx.library = (*scores.shape, ignored), library
+        statistics, losses = scores.new_empty(len(scores), 2), scores.new_empty(len(scores))
+        call(library.cross_entropy, ctx.sizes, scores, targets, statistics, losses)
+        ctx.save_for_backward(scores, targets, statistics)
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        saved = ctx.saved_tensors
+        found = torch.empty_like(saved[0])
+        call(ctx.library.cross_entropy_backward, ctx.sizes, *saved, gradient.contiguous(), found)
+        return found, None, None, None

@@ -205,8 +205,12 @@ class NodeRules(TorchFunctionMode):
         if not is_usual or any(options[name] is not None for name in ("weight", "size_average", "reduce")):
             return self.cast_first(func, input, target, **options)
         rows, targets = stack_of(input).flatten(0, 1), self._stack(target)
-        losses = attempt(FAILED, func, rows, targets.flatten(), **{**options, "reduction": "none"})
-        return per_node(losses.view(targets.shape).sum(1) / (targets != options["ignore_index"]).sum(1))
+        ignored, losses = options["ignore_index"], None
+        if not options["label_smoothing"]:
+            losses = _compiled(kernels.cross_entropy, rows, targets.flatten(), ignored)
+        if losses is None:
+            losses = attempt(FAILED, func, rows, targets.flatten(), **{**options, "reduction": "none"})
+        return per_node(losses.view(targets.shape).sum(1) / (targets != ignored).sum(1))
 
     def cast_first(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         """vmap takes these apart before autocast sees them. It would run a loss in float32, and einsum in half."""

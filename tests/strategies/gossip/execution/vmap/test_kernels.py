@@ -102,10 +102,24 @@ def test_layer_norm(rows, width):
     )
 
 
+@quickly
+@given(sizes, st.sampled_from([64, 67, 256, 5003]), st.sampled_from([-100, 1]), st.sampled_from([1, 40]))
+def test_cross_entropy(rows, classes, ignored, spread):
+    torch.manual_seed(0)
+    scores, targets = spread * torch.randn(rows, classes), torch.randint(1, classes, [rows])
+    scores[:, 0], targets[1::3] = -torch.inf, ignored
+    assert_matches(
+        lambda x: kernels.cross_entropy(x, targets, ignored),
+        lambda x: F.cross_entropy(x, targets, ignore_index=ignored, reduction="none"),
+        scores,
+    )
+
+
 def test_a_nan_is_passed_on():
     values = torch.randn(2, 1, 9, 8)
     values[0, 0, 4, 3] = torch.nan
     clean = torch.randn_like(values)
+    assert kernels.cross_entropy(values.flatten(1), torch.tensor([0, 0]), -100).isnan().tolist() == [True, False]
     assert kernels.gelu(values).isnan().equal(values.isnan())
     assert kernels.attention(clean, values, clean, None, False, None).isnan().flatten(1).all(1).tolist() == [
         True,
@@ -117,6 +131,9 @@ def test_a_nan_is_passed_on():
     "refused",
     [
         lambda x: kernels.gelu(x.double()),
+        lambda x: kernels.cross_entropy(torch.ones(2, 64), torch.tensor([0, 64]), -100),
+        lambda x: kernels.cross_entropy(torch.ones(2, 64), torch.tensor([0, -1]), -100),
+        lambda x: kernels.cross_entropy(torch.ones(2, 64), torch.tensor([0, 1], dtype=torch.uint8), -100),
         lambda x: kernels.gelu(x.mT),
         lambda x: kernels.gelu(x[:0]),
         lambda x: kernels.linear(x[0], torch.ones(2, 4, 9), None),
