@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from litflock.launching.lightning import quiet_lightning
 from litflock.launching.processes import run_on_ranks
+from litflock.scripts.benchmarks.timing import keep_to_one_thread
 from litflock.strategies.balanced import BalancedDDPStrategy
 
 
@@ -61,7 +62,7 @@ def seconds_of(strategy: Any, flags: argparse.Namespace) -> float:
 
 
 def compare(flags: argparse.Namespace) -> str:
-    torch.set_num_threads(1)
+    keep_to_one_thread()
     lines, ratios = [], []
     for _ in range(flags.rounds):
         strategy = BalancedDDPStrategy("auto")

@@ -22,7 +22,7 @@ from torch.utils.data import TensorDataset
 
 from litflock.datamodules import NodeDataModule
 from litflock.scripts.benchmarks.hosts import INTERFACE, Host, free_port
-from litflock.scripts.benchmarks.timing import bare_trainer
+from litflock.scripts.benchmarks.timing import bare_trainer, keep_to_one_thread
 from litflock.strategies import GossipStrategy
 from litflock.strategies.gossip.transport.membership import serve_store
 
@@ -101,7 +101,7 @@ class Job:
                 namespace = os.open(f"/run/netns/{self.network[rank].namespace}", os.O_RDONLY)
                 if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
                     raise OSError(ctypes.get_errno(), "Cannot enter the host's network namespace")
-            torch.set_num_threads(1)
+            keep_to_one_thread()
             work()
 
         self.processes[rank] = _CONTEXT.Process(target=run)

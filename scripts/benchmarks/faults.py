@@ -23,7 +23,7 @@ from litflock.datamodules import DirichletDataModule, FashionMNISTDataModule
 from litflock.lit_models import LitLeNet
 from litflock.scripts.benchmarks.failing_hosts import HOSTS, Job, Mishap
 from litflock.scripts.benchmarks.hosts import free_port
-from litflock.scripts.benchmarks.timing import StepClock, bare_trainer, silence_process
+from litflock.scripts.benchmarks.timing import StepClock, bare_trainer, keep_to_one_thread, silence_process
 from litflock.strategies import FaultSchedule, GossipStrategy
 
 NODES, BATCH, AWAY = 16, 32, (4, 5, 6, 7)
@@ -75,7 +75,7 @@ def on_host(
 ) -> tuple[float, float]:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(HOSTS), NODE_RANK=str(rank))
     silence_process()
-    torch.set_num_threads(1)
+    keep_to_one_thread()
     seed_everything(0)
     strategy, clock, data = GossipStrategy(HOSTS, algorithm="auto", **options), StepClock(), skewed(HOSTS, 0)
     callbacks = [clock, Stalls(sleep, chance, rank)]

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import resource
 import sys
 import time
@@ -23,6 +24,12 @@ def bare_trainer(**options: Any) -> Trainer:
 def silence_process() -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+
+
+def keep_to_one_thread() -> None:
+    """Without the variable, Lightning's launcher gives the process its share of the host's cores again."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 class StepClock(Callback):
