@@ -48,6 +48,8 @@ class Joint:
                 with self._giving_way(), _buffers_put_back_on_failure(steps, slots[rows]):
                     passes = self._passes(steps, calls[rows], settings, point)
                     outputs = self._finish(steps, slots[rows], step.of(rows), passes)
+                    # The remains of its graph would lie among the next group's activations, and split the free memory.
+                    del passes
             except Exception:
                 # If the network or the batch is at fault, this raises the error that the user would expect.
                 list(Loop().run(steps, slots[rows], point))

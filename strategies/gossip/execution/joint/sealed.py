@@ -59,7 +59,11 @@ class Seal:
         self._reads: list[tuple[Callable[[], Any], Any]] = []
 
     def run(self, name: str, *args: Any) -> Any:
-        return self._attribute(self._module, name)(*args)
+        try:
+            return self._attribute(self._module, name)(*args)
+        finally:
+            # They refer back to this object, which would keep the step's tensors until Python collects cycles.
+            self._stand_ins.clear()
 
     def would_read_the_same(self) -> bool:
         """Whether all that the run has looked up is still as it was, though another node may be on show."""

@@ -1,7 +1,9 @@
 """A step that only computes runs once for a group. Any other must get its turns, and lose nothing by the trial."""
 
+import gc
 import math
 import random
+import weakref
 
 import lightning as L
 import pytest
@@ -171,6 +173,24 @@ def test_hooks_get_each_nodes_own_output(joined):
     totals = [trainer.strategy.map_nodes(lambda each: each.total) for trainer in (fused, looped)]
     assert totals[0] == pytest.approx(totals[1])
     assert fused.strategy.node_metrics["loss"] == pytest.approx(looped.strategy.node_metrics["loss"])
+
+
+def test_a_groups_pass_is_let_go_before_the_next_begins(joined, monkeypatch):
+    earlier, alive, real = [], [], Joint._passes
+
+    def noting(*args):
+        alive.extend(each for each in earlier if each() is not None)
+        passes = real(*args)
+        earlier.extend(map(weakref.ref, passes))
+        return passes
+
+    monkeypatch.setattr(Joint, "_passes", noting)
+    gc.disable()
+    try:
+        gossip(Classifier())
+    finally:
+        gc.enable()
+    assert len(earlier) == 3 * BATCHES and not alive
 
 
 def then(effect):
