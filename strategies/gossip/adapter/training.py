@@ -67,7 +67,7 @@ class TrainingRun(EvaluationRun):
             sample_counts=sample_counts(trainer),
             participants=participants,
             graph_may_change=settings.graph_may_change,
-            messages_may_be_stale=settings.max_staleness > 0,
+            max_staleness=settings.max_staleness,
             seed=self.position.seed,
             resumed_settings=section and section["identity"]["algorithm_settings"],
             **describe_training(trainer, self.nodes.tensors, settings),

@@ -95,12 +95,12 @@ class Setup:
     has_untracked_batch_norm: bool = False
     #: Whether nodes may leave and return, each time with a call of `Algorithm.regroup`.
     graph_may_change: bool = False
-    #: Whether a link may give its peer's message of another round.
-    messages_may_be_stale: bool = False
+    #: By how many rounds the message that a link gives may be late.
+    max_staleness: int = 0
 
     @property
     def has_faults(self) -> bool:
-        return self.graph_may_change or self.messages_may_be_stale
+        return self.graph_may_change or self.max_staleness > 0
 
 
 def without_drop_out(graph: Topology) -> Topology:
@@ -187,7 +187,7 @@ class Suits:
             return "needs every node in every round. Leave participation at 1, or use the rule 'fedavg'."
         if run.graph_may_change and not self.changing_graph:
             return "cannot go on when nodes leave or return. Leave on_failure at 'stop', or use 'auto' or 'dsgd'."
-        if run.messages_may_be_stale and not self.stale_messages:
+        if run.max_staleness and not self.stale_messages:
             return "needs each round's own messages. Leave max_staleness at 0, or use the rule 'auto' or 'dsgd'."
         return None
 

@@ -94,11 +94,11 @@ def regrouped(chosen: Choice, run: Setup, options: Options) -> Choice:
 
 
 def _brake_window(run: Setup, delay: float) -> int | None:
-    """The delay and the momentum's memory: noise and swings both turn within that time."""
+    """The longest delay and the momentum's memory: noise and swings both turn within that time."""
     if not brakable(run.matrices, run.parameters):
         return None
     memory = 1 / max(1 - run.optimizer.momentum_decay, 1 / _LONGEST_PERIOD)
-    return math.ceil(delay + memory / run.local_steps)
+    return math.ceil(delay + run.max_staleness + memory / run.local_steps)
 
 
 def announcement(choice: Choice, run: Setup) -> str:

@@ -138,7 +138,9 @@ class Auto(Algorithm):
         self._clipping = PooledClipping(means, chosen.period)
         self._brake = self._batch_norm = None
         if chosen.brake_window:
-            self._brake = Brake(brakable(run.matrices, run.parameters), means, chosen.brake_window, chosen.gain)
+            # One lagging host makes the model swing, though it adds little to the mean delay that the gain follows.
+            worst_gain = chosen.gain + run.max_staleness
+            self._brake = Brake(brakable(run.matrices, run.parameters), means, chosen.brake_window, worst_gain)
         if chosen.batch_norm:
             renormalizes = not run.optimizer.is_manual
             self._batch_norm = PooledBatchNorm(run.batch_norms, means, chosen.fix_batch_norm_at, renormalizes)

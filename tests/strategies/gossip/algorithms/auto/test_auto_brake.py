@@ -56,6 +56,13 @@ def test_a_rate_that_swings_without_the_brake_trains_as_pooled(optimizer, graph)
     assert braked < 1.002 * target and free > 1.02 * target
 
 
+def test_it_is_sized_for_the_latest_message_that_is_allowed():
+    # Sized for the short tree of four nodes alone, it lets this run diverge.
+    data, lags = sites(200)[:4], {"max_staleness": 8, "faults": "late=0.2,late_steps=8"}
+    target = pooled_loss(fit_pooled(model(0.2), data, BATCH), data)
+    assert node_losses(fit(model(0.2), data, "auto", BATCH, lags), model(0.2), data).max() < 1.1 * target
+
+
 def test_weight_decay_has_its_pooled_optimum():
     data, module = sites(150), model(0.05, weight_decay=0.5)
     fit(module, data, batch=BATCH)
