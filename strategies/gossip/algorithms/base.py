@@ -52,6 +52,9 @@ class Links(Protocol):
     def swap(self, messages: Tensor) -> Tensor:
         """On an undirected graph, send row e of [E, M] to `peer[e]`. Row e of the result is that peer's message."""
 
+    def send_along(self, exchange: Callable[[], None]) -> None:
+        """Call `exchange` while the next `mix` or `swap` is under way, so that its message costs no second delay."""
+
     def average(self, values: Tensor) -> Tensor:
         """The exact mean over all N nodes, as [M], at the cost of a ring all-reduce."""
 

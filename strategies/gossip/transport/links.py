@@ -33,6 +33,9 @@ class GraphLinks:
         self._clients = participants or topology.nodes
         #: By the round within the period: the route, and the most links that leave or reach one node.
         self._routes: dict[int, tuple[Route, int]] = {}
+        #: What `send_along` was given, until it runs, and whether it is running.
+        self._along: Callable[[], None] | None = None
+        self._shares_hop = False
         self.round = 0
         self.traffic = Traffic()
         self.seat(peers.held, np.zeros(len(peers.held), dtype=np.int64))
@@ -67,8 +70,13 @@ class GraphLinks:
             links, replies = route.pairing
             self._count_exchange(sent, in_background=False)
             rows, wait = self._post(sent, links, {rank: len(rows) for rank, rows in links.items()})
+        self._run_along()
+        with self._events.communicating():
             wait()
             return rows.index_select(0, replies).to(messages.dtype)
+
+    def send_along(self, exchange: Callable[[], None]) -> None:
+        self._along = exchange
 
     def average(self, values: Tensor) -> Tensor:
         nodes = self._topology.nodes
@@ -125,6 +133,7 @@ class GraphLinks:
             route = self._route()
             self._count_exchange(message, in_background)
             rows, wait = self._post(message, route.send_rows, route.receive_counts)
+        self._run_along()
 
         def finish() -> Tensor:
             with self._events.communicating():
@@ -132,6 +141,15 @@ class GraphLinks:
                 return route.weigh(decode(rows))
 
         return finish
+
+    def _run_along(self) -> None:
+        exchange, self._along = self._along, None
+        if exchange is not None:
+            self._shares_hop = True
+            try:
+                exchange()
+            finally:
+                self._shares_hop = False
 
     def _post(
         self, own: Tensor, send_rows: dict[int, Tensor], receive_counts: dict[int, int]
@@ -159,7 +177,10 @@ class GraphLinks:
     def _count_exchange(self, message: Tensor, in_background: bool) -> None:
         route, most_links = self._this_round()
         self.bytes_sent += route.out_degree * _row_bytes(message)
-        self.traffic.add_hop(most_links * _row_bytes(message), in_background=in_background)
+        if self._shares_hop:
+            self.traffic.link_bytes += most_links * _row_bytes(message)
+        else:
+            self.traffic.add_hop(most_links * _row_bytes(message), in_background=in_background)
 
     def _route(self) -> Route:
         return self._this_round()[0]

@@ -196,8 +196,6 @@ class Auto(Algorithm):
             self._relay.update(carried, rescale=_fall_of_rate(step) * warming)
         else:
             self._carrier.update(carried)
-        if statistics := self._statistics(step):
-            self._means.exchange(step, statistics)
         if self._batch_norm:
             self._batch_norm.after_step(step, self._weights(step))
 
@@ -208,10 +206,15 @@ class Auto(Algorithm):
         gain = self.choice.gain + self._added_delay(step) if self.options.gain else 1
         if "round_start" not in step.state:
             self._local_step(step, gain)
-            return
-        # The gain waits for the exchange, as it would multiply the drift of the local steps.
-        self._local_step(step, gain=None)
-        self._take(step, _undone(step, step.state["round_start"]), 1.0, gain)
+        else:
+            # The gain waits for the exchange, as it would multiply the drift of the local steps.
+            self._local_step(step, gain=None)
+            self._take(step, _undone(step, step.state["round_start"]), 1.0, gain)
+        step.links.send_along(partial(self._exchange_statistics, step))
+
+    def _exchange_statistics(self, step: Step) -> None:
+        if statistics := self._statistics(step):
+            self._means.exchange(step, statistics)
 
     def _take(self, step: Step, move: Tensor, factor: float | Tensor, gain: float | Tensor | None) -> None:
         """Add `factor * move` to the models. Only a step that an exchange follows has a `gain`."""

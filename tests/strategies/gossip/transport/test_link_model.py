@@ -32,6 +32,17 @@ def test_an_exchange_in_the_background_hides_behind_computing():
     assert [SLOW.seconds(links.traffic, compute) for compute in (1, 0.1)] == pytest.approx([1, 0.26])
 
 
+@pytest.mark.parametrize("exchange", ["mix", "swap"])
+def test_a_message_that_is_sent_along_adds_its_bytes_and_no_round_trip(exchange):
+    links = links_on("ring")
+    rows = ROWS if exchange == "mix" else ROWS[links.owner]
+    links.send_along(lambda: links.mix(ROWS))
+    getattr(links, exchange)(rows)
+    assert SLOW.seconds(links.traffic, 0) == pytest.approx(0.06 + 0.4)
+    getattr(links, exchange)(rows)
+    assert SLOW.seconds(links.traffic, 0) == pytest.approx(2 * 0.06 + 0.6)
+
+
 def test_an_all_reduce_goes_twice_round_the_ring():
     links = links_on("ring")
     links.average(ROWS)

@@ -83,3 +83,21 @@ def test_16_bit_messages_keep_the_mean_and_do_not_depend_on_the_processes():
     peers, values = Peers(0, np.zeros(6, dtype=int), torch.device("cpu")), torch.randn(6, 50, dtype=torch.float64)
     mixed = GraphLinks(build_topology("ring", 6), peers, StrategyEvents(), torch.bfloat16).mix(values)
     assert_close(mixed.mean(0), values.mean(0), 1e-14)
+
+
+def posts_and_waits_of_auto():
+    calls, post = [], Peers.post
+
+    def watched(self, *messages):
+        calls.append("post")
+        wait = post(self, *messages)
+        return lambda: (calls.append("wait"), wait())
+
+    Peers.post = watched
+    for rule in ("relay", "dsgd", "push-sum"):
+        gossip(Classifier(), devices=2, max_steps=2, strategy={"algorithm": f"auto:rule={rule}"})
+    return calls
+
+
+def test_auto_posts_both_of_a_step_s_messages_before_it_waits_for_one():
+    assert run_ranks(posts_and_waits_of_auto, 2) == [["post", "post", "wait", "wait"] * 6] * 2
