@@ -14,7 +14,7 @@ from litflock.runs.flags import given_settings
 from litflock.scripts import cli
 from litflock.scripts.recipes import TRAINING
 
-MAIN_JOB = "--arch lenet5 --strategy gossip --nodes 16 --graph ring --alpha 0.1 --algorithm qg-gutm --epochs 3 --seed 0"
+MAIN_JOB = "--arch lenet5 --strategy gossip --nodes 16 --graph ring --alpha 0.1 --epochs 3 --seed 0"
 GENERATED = "synthetic:train_size=60000,val_size=10000"
 DEBIAN_PACKAGE = "dataset-fashion-mnist"
 APT_SECONDS = 300

@@ -139,7 +139,8 @@ def blobs() -> NodeDataModule:
 def train(
     folder: Path, mishap: Mishap | None, epochs: int, pace: float, strategy: dict[str, Any], hidden: int = 32
 ) -> None:
-    rank, gossip = os.environ["NODE_RANK"], GossipStrategy(**{"nodes": HOSTS, "on_failure": "continue", **strategy})
+    rank = os.environ["NODE_RANK"]
+    gossip = GossipStrategy(**{"nodes": HOSTS, "algorithm": "dsgd", "on_failure": "continue", **strategy})
     saver = ModelCheckpoint(folder, "last", enable_version_counter=False)
     callbacks = [_Witness(folder / f"steps{rank}", mishap, pace), saver]
     options = {"limit_val_batches": None, "enable_checkpointing": True, "accelerator": "cpu"}

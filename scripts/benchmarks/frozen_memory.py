@@ -43,7 +43,8 @@ def job(width: int, frozen: bool) -> tuple[ImageClassifier, DataLoader[Any]]:
 def frozen_base(nodes: int, path: Path) -> int:
     """With no nodes, plain Lightning."""
     module, data = job(WIDTH, frozen=True)
-    trainer = bare_trainer(accelerator="cpu", strategy=GossipStrategy(nodes) if nodes else "auto", max_steps=3)
+    strategy: Any = GossipStrategy(nodes, algorithm="dsgd") if nodes else "auto"
+    trainer = bare_trainer(accelerator="cpu", strategy=strategy, max_steps=3)
 
     def fit_and_save() -> None:
         trainer.fit(module, data)
@@ -56,7 +57,7 @@ def save_on_rank(rank: int, processes: int, port: int, sharded: bool | None, pat
     """The growth during a save, as a multiple of this rank's nodes: weights and two moments each."""
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
     module, data = job(WIDTH // 2, frozen=False)
-    strategy = GossipStrategy(2 * processes, sharded_checkpoints=sharded)
+    strategy = GossipStrategy(2 * processes, algorithm="dsgd", sharded_checkpoints=sharded)
     trainer = bare_trainer(accelerator="cpu", strategy=strategy, devices=processes, max_steps=2)
     trainer.fit(module, data)
     return growth(lambda: trainer.save_checkpoint(path)) / (2 * 3 * sum(each.nbytes for each in module.parameters()))

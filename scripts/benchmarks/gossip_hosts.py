@@ -54,7 +54,7 @@ def measure(steps: int, repeats: int) -> None:
     dist.init_process_group("gloo")
     contenders: dict[str, Callable[[int], float]] = {
         "Lightning DDP": partial(seconds_in_lightning, lambda: "ddp"),
-        "gossip, dsgd": partial(seconds_in_lightning, GossipStrategy),
+        "gossip, dsgd": partial(seconds_in_lightning, lambda: GossipStrategy(algorithm="dsgd")),
         "gossip, dsgd with overlap": partial(
             seconds_in_lightning, lambda: GossipStrategy(algorithm="dsgd:overlap=true")
         ),

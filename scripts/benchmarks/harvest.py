@@ -49,7 +49,7 @@ def run(flags: argparse.Namespace, *callbacks: Callback) -> tuple[dict[str, torc
     if flags.strategy == "burst":
         strategy, slow = strategies.BurstParallelStrategy(widths=[flags.devices, 1]), []
     else:
-        strategy = "ddp" if flags.strategy == "ddp" else strategies.GossipStrategy(graph="full")
+        strategy = "ddp" if flags.strategy == "ddp" else strategies.GossipStrategy(graph="full", algorithm="dsgd")
         slow = [SlowFirstRank()]
     module, seconds = fit(flags, strategy, WARMUP_STEPS + MEASURE_STEPS + flags.steps, *slow, *callbacks)
     return module.state_dict(), seconds[-flags.steps :]

@@ -42,7 +42,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     with mock.patch.dict("os.environ"):
         for seed, name in enumerate(NAMES):
-            train(f"{GOSSIP} --epochs 2 --seed {seed}", folder / name)
+            train(f"{GOSSIP} --epochs 2 --algorithm dsgd --seed {seed}", folder / name)
         train(f"{GOSSIP} --epochs 2 --algorithm qg-gutm --latency --latency_warmup_steps 1", folder / "deeper" / "gutm")
         train(f"{TINY} --epochs 1", folder / "pooled")
     return folder

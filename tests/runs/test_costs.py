@@ -32,7 +32,7 @@ def test_pooled_is_plain_training_at_the_global_batch_of_the_nodes(capsys):
 
 
 def test_the_time_of_gossip_follows_from_its_messages_and_the_report_takes_other_links(capsys):
-    results = train(f"{GOSSIP} --epochs 2 {LINKS} --target_accuracy 0.01")
+    results = train(f"{GOSSIP} --algorithm dsgd --epochs 2 {LINKS} --target_accuracy 0.01")
     step = 2 + 1 + 2 * MODEL_BYTES / 1000
     assert [record["modelled_seconds"] for record in results["history"]] == pytest.approx([3 * step, 6 * step])
     assert results["modelled_seconds_to_target"] == pytest.approx(3 * step)

@@ -62,7 +62,7 @@ def test_a_run_that_died_after_its_last_checkpoint_needs_only_its_folder(flags):
 
 
 def test_a_finished_run_is_kept(capsys):
-    train(f"{GOSSIP} --epochs 2")
+    train(f"{GOSSIP} --epochs 2 --algorithm dsgd")
     files = {file: file.read_bytes() for file in Path("run").glob("[!.]*")}
     for flags, message in {
         "": "holds a finished run",
@@ -72,7 +72,7 @@ def test_a_finished_run_is_kept(capsys):
         "--resume --epochs 1": "cannot be shorter",
         "--overwrite --algorithm qg-gutm --scaling 0.9": "scaling",
     }.items():
-        assert message in refusal(capsys, f"train {GOSSIP} --epochs 2 --out run {flags}")
+        assert message in refusal(capsys, f"train {GOSSIP} --epochs 2 --algorithm dsgd --out run {flags}")
     train(f"{GOSSIP} --epochs 2 --resume")
     assert "finished already" in capsys.readouterr().out
     assert files == {file: file.read_bytes() for file in Path("run").glob("[!.]*")}

@@ -36,7 +36,7 @@ def test_the_main_job_in_small(capsys):
 
 
 def test_accuracies_are_those_of_the_nodes_before_and_after_the_final_rounds():
-    results = train(f"{GOSSIP} --alpha 0.01 --epochs 1 --averaging_rate 0.1 --final_rounds 300")
+    results = train(f"{GOSSIP} --algorithm dsgd --alpha 0.01 --epochs 1 --averaging_rate 0.1 --final_rounds 300")
     module = ImageClassifier.load_from_checkpoint("run/last.ckpt", network=Net(3, 1, 8))
     images, labels = next(iter(catalog.build_data(results["config"]["dataset"]).val_dataloader()))
     average = (module(images).argmax(dim=1) == labels).float().mean().item()
@@ -94,7 +94,8 @@ def test_defaults(flags, expected):
 
 def test_gossip_options_reach_the_strategy():
     Path("edges.txt").write_text("0 1\n1 2\n2 3\n")
-    results = train(f"{GOSSIP} --epochs 2 --graph edges.txt --local_steps 3 --message_dtype bfloat16 --fuse false")
+    options = "--graph edges.txt --local_steps 3 --message_dtype bfloat16 --fuse false"
+    results = train(f"{GOSSIP} --algorithm dsgd --epochs 2 {options}")
     assert results["bytes_sent"] == [links * 2 * PARAMETERS * 2 for links in (1, 2, 2, 1)]
     assert results["fused"] is False
 

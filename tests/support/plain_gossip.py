@@ -96,7 +96,9 @@ class Classifier(L.LightningModule):
 
 
 def trainer_for(devices=1, strategy=None, **options):
-    strategy = GossipStrategy(**{"nodes": NODES, "seed": SEED, **(strategy or {})})
+    """The rule is `PlainGossip`'s unless another is named. A strategy option that is None keeps its default."""
+    given = {"nodes": NODES, "seed": SEED, "algorithm": "dsgd", **(strategy or {})}
+    strategy = GossipStrategy(**{name: value for name, value in given.items() if value is not None})
     return L.Trainer(strategy=strategy, devices=devices, **{**QUIET, "accelerator": "cpu", "max_epochs": 2, **options})
 
 
@@ -104,6 +106,11 @@ def gossip(module, train=None, val=None, ckpt_path=None, **options):
     trainer = trainer_for(**options)
     trainer.fit(module, train_loader() if train is None else train, val, ckpt_path=ckpt_path)
     return trainer
+
+
+def default_gossip(*args, strategy=None, **options):
+    """For tests that hold under any rule."""
+    return gossip(*args, strategy={"algorithm": None, **(strategy or {})}, **options)
 
 
 def node_states(trainer):

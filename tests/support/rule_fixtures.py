@@ -52,11 +52,11 @@ def problem(nodes, size=3):
     return random.uniform(0.5, 2, (nodes, size)), random.normal(0, 2, (nodes, size)), random.normal(size=size)
 
 
-def fit_quadratic(h, c, module, *, devices=1, callbacks=(), **options):
+def fit_quadratic(h, c, module, *, devices=1, callbacks=(), algorithm="dsgd", **options):
     steps = len(module.rates)
     pairs = zip(torch.tensor(np.array(h)), torch.tensor(np.array(c)), strict=True)
     data = NodeDataModule([TensorDataset(a.repeat(steps, 1), b.repeat(steps, 1)) for a, b in pairs], batch_size=1)
-    strategy = GossipStrategy(nodes=len(h), **options)
+    strategy = GossipStrategy(nodes=len(h), algorithm=algorithm, **options)
     trainer_for(strategy, max_epochs=1, devices=devices, callbacks=list(callbacks)).fit(module, data)
     return strategy
 

@@ -25,7 +25,7 @@ def train(case: Case, rule: str, seed: int, fortunes: Path) -> dict[str, float |
     pooled = rule == POOLED
     module, data = text_task(fortunes, pooled) if case.is_text else image_task(case, seed, pooled)
     # One node that holds all the data is plain training, on the same kernels as the others.
-    strategy = GossipStrategy(1) if pooled else GossipStrategy(case.nodes, case.graph, rule)
+    strategy = GossipStrategy(1, algorithm="dsgd") if pooled else GossipStrategy(case.nodes, case.graph, rule)
     trainer = bare_trainer(strategy=strategy, max_epochs=case.epochs)
     try:
         trainer.fit(module, datamodule=data)

@@ -237,7 +237,7 @@ def profile_gossip():
 
     clock = shared(Clock())
     profiler = LatencyProfiler(1, clock=clock)
-    trainer = quiet_trainer(profiler, strategy=GossipStrategy(nodes=6, fuse=False), devices=2)
+    trainer = quiet_trainer(profiler, strategy=GossipStrategy(nodes=6, algorithm="dsgd", fuse=False), devices=2)
     events_of(trainer).listeners.append(SlowLink(clock, 0.004))
     trainer.fit(SlowModule(clock), slow_loader(clock, 24))
     return profiler.reports["train"]

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 import pytest
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from plain_gossip import Classifier, gossip
+from plain_gossip import Classifier, default_gossip
 
 from litflock.strategies.gossip.adapter import internals
 
 
 def test_lightning_has_all_that_gossip_replaces(monkeypatch):
-    trainer, replaced, seen = gossip(Classifier()), internals.replaced, []
+    trainer, replaced, seen = default_gossip(Classifier()), internals.replaced, []
 
     def checked(owner, name, value):
         assert hasattr(owner, name), f"{type(owner).__name__}.{name} is gone"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from plain_gossip import SEED, Shards, gossip
+from plain_gossip import SEED, Shards, default_gossip
 from ranks import run_ranks
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -47,7 +47,7 @@ class Noisy(list):
 
 
 def batches_of(loader, nodes=3, module=Recorder, **options):
-    trainer = gossip(module(), loader, strategy={"nodes": nodes, "fuse": False}, **{"max_epochs": 1, **options})
+    trainer = default_gossip(module(), loader, strategy={"nodes": nodes, "fuse": False}, **{"max_epochs": 1, **options})
     return trainer.strategy.map_nodes(lambda each: each.batches)
 
 
@@ -180,7 +180,7 @@ def written_for_ddp():
     rank, data = int(os.environ["LOCAL_RANK"]), list(range(9))
     results = [batches_of(DataLoader(kind(), 2), devices=2) for kind in (ByRank, SizedByRank)]
     for val in (DataLoader(ByRank(), 2), DataLoader(data, 2, sampler=DistributedSampler(data, 2, rank))):
-        trainer = gossip(Scored(), DataLoader(data), val, devices=2, max_epochs=1, strategy={"nodes": 3})
+        trainer = default_gossip(Scored(), DataLoader(data), val, devices=2, max_epochs=1, strategy={"nodes": 3})
         results.append(trainer.strategy.node_metrics["total"])
     with pytest.raises(UsageError, match="HiddenShare draws other samples"):
         batches_of(DataLoader(list(range(40)), sampler=HiddenShare()), devices=2)
@@ -230,7 +230,7 @@ def test_a_hook_reads_its_own_nodes_data_from_the_trainers_loader():
             self.log("bank", float(sum(batch.sum() for batch in self.trainer.train_dataloader)))
 
     for loader in DataLoader(Shards([[0, 2, 4], [1, 3, 5]]), 2), DataLoader(range(6), 2), DataLoader(Stream(6)):
-        trainer = gossip(Bank(), loader, DataLoader([1]), strategy={"nodes": 2}, val_check_interval=1)
+        trainer = default_gossip(Bank(), loader, DataLoader([1]), strategy={"nodes": 2}, val_check_interval=1)
         assert trainer.strategy.node_metrics["bank"] == [6, 9] and trainer.callback_metrics["bank_consensus"] == 15
         assert trainer.strategy.map_nodes(lambda each: each.batches) == batches_of(loader, 2, max_epochs=2)
 
@@ -242,7 +242,7 @@ def per_site(devices, **strategy):
 
     sites = Shards([[0, 1, 2, 3, 4], [9], [19, 29, 39]])
     options = {"devices": devices, "max_epochs": 1, "strategy": {"nodes": 3, **strategy}}
-    trainer = gossip(Shifted(), DataLoader(sites, 2), DataLoader(sites, 2), **options)
+    trainer = default_gossip(Shifted(), DataLoader(sites, 2), DataLoader(sites, 2), **options)
     logged = {ending: trainer.callback_metrics[f"total_{ending}"].item() for ending in ("min", "std", "consensus")}
     return trainer.strategy.node_metrics["total"], logged
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from module_patterns import Meter
-from plain_gossip import NODES, Classifier, gossip, images, mlp, val_loader
+from plain_gossip import NODES, Classifier, default_gossip, images, mlp, val_loader
 from torch import nn, optim
 from torchmetrics import SumMetric
 
@@ -36,7 +36,7 @@ class Acting(Classifier):
 def fit_and_warnings(module, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer = gossip(module, **options)
+        trainer = default_gossip(module, **options)
     return trainer.strategy, [str(each.message) for each in caught if "shared()" in str(each.message)]
 
 

@@ -14,7 +14,16 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint, model_checkpoint, timer
 from lightning.pytorch.loops import evaluation_loop, fit_loop, training_epoch_loop
-from plain_gossip import Classifier, assert_close, gossip, mlp, node_states, train_loader, trainer_for, val_loader
+from plain_gossip import (
+    Classifier,
+    assert_close,
+    default_gossip,
+    mlp,
+    node_states,
+    train_loader,
+    trainer_for,
+    val_loader,
+)
 from ranks import run_alone, run_ranks
 from torch.distributed import is_initialized
 
@@ -32,7 +41,9 @@ class Contrastive(Classifier):
 
 def test_a_loss_that_gathers_when_it_can_sees_its_own_node_alone():
     def states(devices):
-        trainers = [gossip(Contrastive(mlp), devices=devices, strategy={"fuse": fuse}) for fuse in (False, "auto")]
+        trainers = [
+            default_gossip(Contrastive(mlp), devices=devices, strategy={"fuse": fuse}) for fuse in (False, "auto")
+        ]
         assert is_initialized() == (devices > 1)
         return [node_states(trainer) for trainer in trainers]
 
@@ -62,7 +73,7 @@ def refuse_each(devices):
             return super().training_step(batch, batch_idx)
 
     groups, refused = [], set()
-    gossip(Calling(mlp), devices=devices, max_steps=1)
+    default_gossip(Calling(mlp), devices=devices, max_steps=1)
     return refused
 
 
@@ -127,7 +138,7 @@ def test_fit_raises_the_error_of_the_forked_worker_at_fault(culprits):
         module = Failing(mlp)
         module.culprits = culprits
         with pytest.raises(torch.multiprocessing.ProcessRaisedException) as caught:
-            gossip(module, devices=2, strategy={"start_method": "fork"})
+            default_gossip(module, devices=2, strategy={"start_method": "fork"})
         return str(caught.value).strip().splitlines()[-1]
 
     assert run_alone(job) == "ValueError: the real cause"

@@ -12,6 +12,7 @@ from plain_gossip import (
     Classifier,
     assert_close,
     average_of,
+    default_gossip,
     gossip,
     images,
     node_states,
@@ -80,7 +81,7 @@ def test_a_chain_of_resumes_loses_no_validation_or_plateau_update(when):
     def run(folder, ckpt_path=None):
         saver = ModelCheckpoint(folder, "{step:02}", save_top_k=-1, **when)
         options = {"callbacks": [saver], "enable_checkpointing": True, "max_epochs": 4, "ckpt_path": ckpt_path}
-        trainer = gossip(Classifier(optimizer=on_plateau), train_loader(shuffle=True), val_loader(), **options)
+        trainer = default_gossip(Classifier(optimizer=on_plateau), train_loader(shuffle=True), val_loader(), **options)
         return node_states(trainer), trainer.optimizers[0].param_groups[0]["lr"]
 
     whole, step = run("0"), 0
@@ -92,9 +93,9 @@ def test_a_chain_of_resumes_loses_no_validation_or_plateau_update(when):
 
 
 def test_a_run_cut_by_max_steps_and_saved_afterwards_goes_on():
-    gossip(Classifier(), train_loader(shuffle=True), max_steps=4).save_checkpoint("cut.ckpt")
-    resumed = gossip(Classifier(), train_loader(shuffle=True), max_steps=6, max_epochs=-1, ckpt_path="cut.ckpt")
-    assert_close(node_states(resumed), node_states(gossip(Classifier(), train_loader(shuffle=True))), 0)
+    default_gossip(Classifier(), train_loader(shuffle=True), max_steps=4).save_checkpoint("cut.ckpt")
+    resumed = default_gossip(Classifier(), train_loader(shuffle=True), max_steps=6, max_epochs=-1, ckpt_path="cut.ckpt")
+    assert_close(node_states(resumed), node_states(default_gossip(Classifier(), train_loader(shuffle=True))), 0)
 
 
 def save_then_resume(devices, algorithm, ckpt_path):
