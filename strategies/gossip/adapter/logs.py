@@ -282,7 +282,7 @@ def _merged(by_rank: Iterable[Values]) -> Values:
     merged: Values = {}
     for part in by_rank:
         for key, by_node in part.items():
-            merged[key] = {**by_node, **merged.get(key, {})}
+            merged[Key(*key)] = {**by_node, **merged.get(key, {})}
     return merged
 
 

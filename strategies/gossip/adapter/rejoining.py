@@ -7,13 +7,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
+from litflock.common.messages import decode, encode
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.training import TrainingRun
 from litflock.strategies.gossip.errors import JobMismatchError
 from litflock.strategies.gossip.graphs.living import nearest_living
 from litflock.strategies.gossip.state import checkpoint
 from litflock.strategies.gossip.transport.hosts import Hosts
-from litflock.strategies.gossip.transport.living_peers import LivingPeers, from_bytes, to_bytes
+from litflock.strategies.gossip.transport.living_peers import LivingPeers
 from litflock.strategies.gossip.transport.membership import Members
 
 # The joiner has its own, and they may hold objects that cannot be sent.
@@ -52,7 +53,7 @@ class Rejoining:
     def join_running_job(self) -> None:
         """Wait to be let in, and resume. Until then this process has sent nothing that a node would mix."""
         self._members, payload = self._hosts.join(lambda staying: self._donor(self._peers.rank, staying)[0])
-        internals.resume_from(self._run.trainer, from_bytes(payload))
+        internals.resume_from(self._run.trainer, decode(payload))
 
     def end_batch(self, batch_index: int) -> None:
         run, hosts = self._run, self._hosts
@@ -64,7 +65,7 @@ class Rejoining:
         for rank in hosts.newcomers(members):
             donor, node = self._donor(rank, hosts.staying(members))
             if donor == self._peers.rank and run.settings.on_failure == "continue":
-                hosts.hand_over(members[rank], to_bytes(self._checkpoint_for(rank, node)))
+                hosts.hand_over(members[rank], encode(self._checkpoint_for(rank, node)))
 
     def begin_batch(self) -> None:
         assert self._run.attendance is not None

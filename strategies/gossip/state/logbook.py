@@ -1,7 +1,6 @@
 """What each node passed to `self.log`, reduced over its steps as Lightning would."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +17,7 @@ _REDUCTIONS: dict[str, Callable[[float, float], float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     name: str
     #: The evaluation loader, where there are several.
     loader: int | None = None
@@ -29,9 +27,6 @@ class Key:
     logger: bool = True
     reduction: str = "mean"
 
-
-# Keys travel between processes, which may load only plain values and the classes allowed here.
-torch.serialization.add_safe_globals([Key])
 
 #: A value per key and node.
 Values = dict[Key, dict[int, float]]
@@ -114,7 +109,7 @@ class Logbook:
     def export(self, node: int) -> list[Any]:
         """One node's sums over the epoch so far, as a checkpoint holds them."""
         self.read()
-        return [(astuple(key), nodes[node]) for key, nodes in self._totals.items() if node in nodes]
+        return [(tuple(key), nodes[node]) for key, nodes in self._totals.items() if node in nodes]
 
     def adopt(self, node: int, sums: list[Any]) -> None:
         for key, total in sums:

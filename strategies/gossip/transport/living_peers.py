@@ -1,13 +1,10 @@
 """`Peers` for a job that goes on without some of its processes. Collectives cover those that are present."""
 
-import io
 import logging
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
-from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from litflock.common.errors import UsageError
+from litflock.common.messages import decode, encode
 from litflock.common.registry import Registry
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.transport.hosts import Hosts
@@ -43,23 +41,6 @@ def hosts_at(host: str, port: int, serves: bool, rank: int, size: int, timeout: 
         connect = partial(open_store, host, port, False, timedelta(seconds=membership.silence))
         _jobs[key] = Hosts(connect, membership, _SET_UP_SECONDS)
     return _jobs[key]
-
-
-def to_bytes(value: Any) -> Tensor:
-    torch.save(value, buffer := io.BytesIO())
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-
-
-def from_bytes(payload: Tensor) -> Any:
-    """Only tensors and plain values, so that no peer can make this process run code."""
-    try:
-        with torch.serialization.safe_globals([PosixPath]):
-            return torch.load(io.BytesIO(payload.numpy().data), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UsageError(
-            "With on_failure='continue' or max_staleness, only tensors and plain values can pass between processes. "
-            "Convert the object, or allow its class with torch.serialization.add_safe_globals."
-        ) from error
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -136,23 +117,28 @@ class LivingPeers(Peers):
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         if source != 0:
-            parts = self._exchange(to_bytes(value if source == self.rank else None))
+            parts = self._exchange(encode(value if source == self.rank else None))
             if source not in parts:
                 raise PeerError(f"Rank {source} has nothing to broadcast, because it is not in the job.")
-            return from_bytes(parts[source])
-        payload = self._from_first(lambda: to_bytes(value))
-        return value if payload is None else from_bytes(payload)
+            return decode(parts[source], self.device)
+        payload = self._from_first(lambda: encode(value))
+        return value if payload is None else decode(payload, self.device)
 
     def all_gather(self, value: Any) -> list[Any]:
-        parts = self._exchange(to_bytes(value))
-        return [value if rank == self.rank else from_bytes(parts[rank]) for rank in sorted(parts)]
+        parts = self._exchange(encode(value))
+        return [value if rank == self.rank else decode(parts[rank], self.device) for rank in sorted(parts)]
+
+    def deliver(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        parts = self.hosts.collect({rank: encode(value) for rank, value in values.items() if rank != self.rank})
+        own = {self.rank: values[self.rank]} if self.rank in values else {}
+        return own | {sender: decode(message, self.device) for sender, message in parts.items() if len(message)}
 
     def gather(self, value: Any) -> list[Any]:
         while True:
             first = next(iter(self.hosts.present))
-            parts = self.hosts.collect({} if first == self.rank else {first: to_bytes(value)})
+            parts = self.deliver({first: value})
             if first in self.hosts.present:
-                return [value, *map(from_bytes, parts.values())] if first == self.rank else []
+                return list(parts.values())
 
     def stacked(self, tensor: Tensor) -> Tensor:
         """Every present process's tensor, along a new first dimension."""

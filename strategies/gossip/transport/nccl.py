@@ -6,17 +6,41 @@ import time
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+
+from litflock.strategies.gossip.errors import PeerError
 
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _PROBE_TAG = 1
 _POLL_SECONDS = 0.001
 
+_lasting_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
 
 def uses_nccl(device: torch.device) -> bool:
     return device.type == "cuda" and "cuda:nccl" in dist.get_backend_config()
+
+
+def new_gloo_group(timeout: timedelta | None = None) -> Any:
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise PeerError(
+            "The processes cannot connect over Gloo, which gossip uses beside NCCL. If all of them are running, set "
+            "GLOO_SOCKET_IFNAME on each host to the network interface that reaches the others."
+        ) from error
+
+
+def lasting_gloo_group() -> Any:
+    """The group for the times before and after a run. It lasts as long as the default group."""
+    world = dist.group.WORLD
+    if world not in _lasting_groups:
+        _lasting_groups[world] = new_gloo_group()
+    return _lasting_groups[world]
 
 
 class NcclTraffic:

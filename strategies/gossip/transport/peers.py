@@ -15,9 +15,9 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from litflock.strategies.gossip.errors import PeerError
-from litflock.strategies.gossip.transport.nccl import NcclTraffic, uses_nccl
-from litflock.strategies.gossip.transport.objects import ForOwnCard, lasting_gloo_group, new_gloo_group
+from litflock.common.messages import all_gather_values, broadcast_value, decode, encode
+from litflock.strategies.gossip.errors import DivergedError, PeerError
+from litflock.strategies.gossip.transport.nccl import NcclTraffic, lasting_gloo_group, new_gloo_group, uses_nccl
 from litflock.strategies.gossip.transport.watchdog import GRACE_SECONDS, Watchdog
 
 _NODES_NAMED = 8
@@ -26,7 +26,7 @@ _NODES_NAMED = 8
 class Peers:
     """The processes of one job. With a single process every call is local, and no process group is needed.
 
-    Under NCCL, calls on the card's tensors do not hold the host. Objects, barriers and the host's tensors go over Gloo.
+    Under NCCL, calls on the card's tensors do not hold the host. Values, barriers and the host's tensors go over Gloo.
     """
 
     may_lose_processes = False
@@ -36,12 +36,15 @@ class Peers:
         #: The rank that holds each node.
         self.ranks = ranks
         self.size = int(ranks.max()) + 1
-        #: The nodes of this process, in the order of their rows.
-        self.held: list[int] = np.flatnonzero(ranks == rank).tolist()
         #: While open: the group for all that lies in the host's memory, and under NCCL the traffic between cards.
         self._group: Any = None
         self._nccl: NcclTraffic | None = None
         self._watchdog: Watchdog | None = None
+
+    @property
+    def held(self) -> list[int]:
+        """The nodes of this process, in the order of their rows."""
+        return np.flatnonzero(self.ranks == self.rank).tolist()
 
     @property
     def is_first(self) -> bool:
@@ -66,7 +69,9 @@ class Peers:
 
     def report_failure(self, error: BaseException) -> None:
         if self._watchdog and not isinstance(error, PeerError):
-            self._watchdog.report_failure(f"{type(error).__name__}: {error}".rstrip(": ."))
+            # An error's text may quote a record or a path, so it stays here.
+            details = f": {error}".rstrip(".") if isinstance(error, DivergedError) else ", which its own log explains"
+            self._watchdog.report_failure(f"{type(error).__name__}{details}")
 
     def close(self) -> None:
         """Under NCCL this raises a `PeerError` if the last messages never arrive, unless the job has failed already."""
@@ -116,20 +121,34 @@ class Peers:
         self.add_up(torch.zeros(1, device="cpu"))
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        box = [self._for_sending(value)]
-        self._on_host(dist.broadcast_object_list, box, source)
-        return value if self.rank == source else box[0]
+        """Here and below, a value is tensors and plain values, as `common.messages` takes them."""
+        if self.size == 1:
+            return value
+        with self._waiting(None):
+            return broadcast_value(value, source, self._host_group(), self.device)
 
     def all_gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        self._on_host(dist.all_gather_object, values, self._for_sending(value))
-        return values
+        if self.size == 1:
+            return [value]
+        with self._waiting(None):
+            return all_gather_values(value, self._host_group(), self.device)
+
+    def deliver(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """Send each value to its rank alone. Returns what has come here, by sender. Every process must call it."""
+        sends = {rank: encode(value) for rank, value in values.items() if rank != self.rank}
+        sizes = self.all_gather({rank: len(message) for rank, message in sends.items()})
+        inboxes = {
+            sender: torch.empty(by_receiver[self.rank], dtype=torch.uint8, device="cpu")
+            for sender, by_receiver in enumerate(sizes)
+            if self.rank in by_receiver
+        }
+        self._post_from_host(sends, inboxes)()
+        own = {self.rank: values[self.rank]} if self.rank in values else {}
+        return own | {sender: decode(message, self.device) for sender, message in inboxes.items()}
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
-        values = [value] * self.size if self.rank == 0 else None
-        self._on_host(dist.gather_object, self._for_sending(value), values, 0)
-        return values or []
+        return [each for _, each in sorted(self.deliver({0: value}).items())]
 
     def by_node(self, values: list[Any], otherwise: Sequence[Any] = ()) -> list[Any]:
         """From one value per node held to one per node of the job. A node that is away gets `otherwise`'s, or None."""
@@ -153,9 +172,6 @@ class Peers:
 
     def _host_group(self) -> Any:
         return lasting_gloo_group() if self._group is None and self._uses_nccl else self._group
-
-    def _for_sending(self, value: Any) -> Any:
-        return ForOwnCard(value) if self.device.type == "cuda" else value
 
     def _on_host(self, collective: Callable[..., Any], *args: Any) -> None:
         if self.size > 1:
