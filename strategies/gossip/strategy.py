@@ -21,7 +21,7 @@ from typing_extensions import override
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.common.lightning import is_instance, register_strategy
-from litflock.common.options import checked_integer
+from litflock.common.options import checked_integer, option_names
 from litflock.strategies.gossip.adapter import internals, refusals
 from litflock.strategies.gossip.adapter.ending import show_average_at_the_end
 from litflock.strategies.gossip.adapter.hooks import install_hooks
@@ -33,9 +33,9 @@ from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.adapter.saving import SavingStrategy
 from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.adapter.training import TrainingRun, total_steps
-from litflock.strategies.gossip.algorithms import Algorithm, build_algorithm
+from litflock.strategies.gossip.algorithms import ALGORITHMS, Algorithm, build_algorithm
 from litflock.strategies.gossip.errors import PeerError
-from litflock.strategies.gossip.graphs import Topology, build_topology
+from litflock.strategies.gossip.graphs import GRAPHS, Topology, build_topology
 from litflock.strategies.gossip.state import checkpoint as saved
 from litflock.strategies.gossip.state.faults import Absences, FaultSchedule
 from litflock.strategies.gossip.state.outcome import Outcome
@@ -44,20 +44,23 @@ from litflock.strategies.gossip.state.store import AVERAGE_NODE
 from litflock.strategies.gossip.state.streams import Position
 from litflock.strategies.gossip.transport.living_peers import LivingPeers
 from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.transport.placement import place_nodes
 from litflock.strategies.gossip.transport.traffic import Traffic
 
 
 class GossipStrategy(SavingStrategy):
     """Trains N nodes on P processes. Each node has its own model and data, and talks only to its neighbours.
 
-    >>> trainer = Trainer(strategy=GossipStrategy(nodes=16, graph="ring", algorithm="dsgd"), devices=1)
+    >>> trainer = Trainer(strategy=GossipStrategy(nodes=16, graph="ring"), devices=1)
 
     The LightningModule needs no change. After `fit` it holds the average of the nodes.
 
     Args:
         nodes: N. By default one per process. A batch size is per node.
-        graph: A name, a networkx graph, a mixing matrix, an edge list or the path of one.
-        algorithm: The update rule: a name, an import path or an `Algorithm`.
+        graph: A name, a networkx graph, a mixing matrix, an edge list or the path of one. By default the graph of the
+            checkpoint that is resumed, or else a ring.
+        algorithm: The update rule: a name, an import path or an `Algorithm`. By default the rule of the checkpoint
+            that is resumed, or else `"auto"`.
         final_rounds: Gossip-only rounds after training, validation and the last checkpoint.
         fuse: Run a process's nodes as one network: `"auto"` where that is exact and faster, True or False.
         averaging_rate: γ, which means `W ← I + γ(W − I)`.
@@ -87,8 +90,8 @@ class GossipStrategy(SavingStrategy):
     def __init__(
         self,
         nodes: int | None = None,
-        graph: Any = "ring",
-        algorithm: str | Algorithm = "dsgd",
+        graph: Any = None,
+        algorithm: str | Algorithm | None = None,
         final_rounds: int = 0,
         fuse: bool | str = "auto",
         *,
@@ -133,11 +136,12 @@ class GossipStrategy(SavingStrategy):
             store=store,
             faults=faults,
         )
-        self.algorithm = build_algorithm(algorithm)
+        self.algorithm = build_algorithm("auto" if algorithm is None else algorithm)
         self.events = StrategyEvents()
         self.outcome = Outcome()
-        self._graph = graph
-        self._topology = None if nodes is None else build_topology(graph, checked_integer("nodes", nodes, 1))
+        self._names_rule, self._names_graph = algorithm is not None, graph is not None
+        self._graph = graph if self._names_graph else "ring"
+        self._topology = None if nodes is None else build_topology(self._graph, checked_integer("nodes", nodes, 1))
         self._section: dict[str, Any] | None = None
         self._position = Position(seed=0)
         #: The current or latest run, and the latest `fit`.
@@ -377,6 +381,7 @@ class GossipStrategy(SavingStrategy):
         self._section = saved.section_of(checkpoint)
         if self._section is not None and self._module.trainer.state.fn == "fit":
             saved.check_identity(self._section, {"nodes": self.nodes})
+            self._follow(self._section["identity"])
             vars(self._position).update(self._section["position"])
             assert self._readers is not None
             self._readers.saved_states[:] = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
@@ -386,6 +391,17 @@ class GossipStrategy(SavingStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._training.nodes.load_optimizers(checkpoint["optimizer_states"])
+
+    def _follow(self, identity: Mapping[str, Any]) -> None:
+        """Take a checkpoint's rule and graph where the user names none. What cannot be built is refused later."""
+        assert self._peers is not None
+        if not self._names_rule and identity["algorithm"] in ALGORITHMS:
+            name, settings = identity["algorithm"], identity["algorithm_settings"]
+            options = option_names(ALGORITHMS[name].rule) or ()
+            self.algorithm = build_algorithm(name, **{key: settings[key] for key in options if key in settings})
+        if not self._names_graph and identity["graph"] in GRAPHS:
+            self._topology = build_topology(identity["graph"], self.nodes)
+            self._peers.ranks = place_nodes(self._topology, self.world_size)
 
     # The end
 
