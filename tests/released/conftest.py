@@ -3,16 +3,16 @@ from pathlib import Path
 
 import pytest
 
-FORMAT_1 = Path(__file__).parents[1] / "data/format_1"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture
-def stored():
-    """The folder of files that release 0.1.0 wrote, for reading only."""
-    return FORMAT_1
+def stored(request):
+    """The folder of files that a release wrote, for reading only: `format_1` unless the test names another."""
+    return DATA / getattr(request, "param", "format_1")
 
 
 @pytest.fixture
-def copies():
+def copies(stored):
     """Copy the stored files into the working folder."""
-    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(stored, ".", dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens whole, and the same jobs still write every field that they wrote then."""
+"""What a release stored opens whole, and the same jobs still write every field that they wrote then."""
 
 import copy
 import csv
@@ -16,6 +16,9 @@ from stored_jobs import TRAIN, Net, fit_classifier, harvester, key_paths, litflo
 
 from litflock.datamodules.partitioners import load_partition
 from litflock.lit_models import ImageClassifier
+
+#: The second folder has only the files whose fields differ from the first one's.
+of_each_release = pytest.mark.parametrize("stored", ["format_1", "format_2"], indirect=True)
 
 
 def content(path):
@@ -40,7 +43,6 @@ def assert_same_fields(stored, *patterns):
     [
         ("partition", "split/*"),
         ("replay", "replay/*"),
-        ("profiler", "profiler/*"),
         ("latency", "latency/*"),
         pytest.param("colocation", "colocation/**/*.*", marks=pytest.mark.slow),
     ],
@@ -48,6 +50,12 @@ def assert_same_fields(stored, *patterns):
 def test_a_job_still_writes_every_field(job, files, stored):
     getattr(stored_jobs, f"write_{job}")()
     assert_same_fields(stored, files)
+
+
+@of_each_release
+def test_the_profiler_still_writes_every_field(stored):
+    stored_jobs.write_profiler()
+    assert_same_fields(stored, "profiler/*")
 
 
 def test_a_seed_still_gives_the_stored_partition(stored):
@@ -68,6 +76,7 @@ def test_a_classifier_loads_with_its_weights_and_settings(stored):
     assert old["hyper_parameters"].items() <= module.hparams.items()
 
 
+@of_each_release
 def test_a_tracked_run_goes_on_under_its_wandb_id_and_keeps_its_history(stored, copies):
     litflock("train --resume --epochs 2 --out tracked")
     (run,) = offline_runs("tracked")
@@ -80,12 +89,14 @@ def test_a_tracked_run_goes_on_under_its_wandb_id_and_keeps_its_history(stored, 
     assert key_paths(old) <= key_paths(new)
 
 
+@of_each_release
 def test_a_stored_run_gives_the_stored_report(stored, copies):
     litflock("report tracked --out again")
     (old,), (new,) = content("summary/runs.csv"), content("again/runs.csv")
     assert old.items() <= new.items()
 
 
+@of_each_release
 def test_a_finished_sweep_is_taken_up_without_training(stored, copies):
     for table in Path("sweep").glob("*.csv"):
         table.unlink()
@@ -96,6 +107,7 @@ def test_a_finished_sweep_is_taken_up_without_training(stored, copies):
     assert_same_fields(stored, "sweep/sweep.json")
 
 
+@of_each_release
 def test_a_pool_shows_its_ended_jobs_and_their_logs(stored, copies, capsys):
     for folder in ("served", "served/jobs"):
         Path(folder).chmod(0o700)

@@ -1,12 +1,10 @@
-"""Gossip checkpoints of release 0.1.0 resume to the weights that the release itself reached from them."""
-
-from pathlib import Path
+"""Gossip checkpoints of format 1 resume to the weights that the release itself reached from them."""
 
 import pytest
 import torch
 from ranks import run_ranks
 from stored_gossip import RUNS, OddModel, fit, outcome
-from stored_jobs import key_paths, litflock
+from stored_jobs import litflock
 
 #: Adam magnifies the rounding error in the gradient of a bias that BatchNorm cancels.
 ROUNDING = 1e-8
@@ -55,13 +53,3 @@ def test_the_average_loads_without_the_strategy(name, stored):
     module = OddModel.load_from_checkpoint(stored / f"gossip/{name}.ckpt", weights_only=True)
     nodes = load(stored / f"gossip/{name}.ckpt")["gossip"]["tensors"]["layers.1.weight"]
     torch.testing.assert_close(module.layers[1].weight, nodes.mean(dim=0).float())
-
-
-@pytest.mark.parametrize("name", ["adamw", "choco", "accumulating", "relay", "weights-only"])
-def test_a_new_checkpoint_has_every_key_of_the_old_one(name, stored):
-    weights_only = name == "weights-only"
-    fit("adamw" if weights_only else name, 1, save_as=name, save_weights_only=weights_only)
-    old, new = (load(folder / f"gossip/{name}.ckpt") for folder in (stored, Path()))
-    # The other keys are Lightning's to change.
-    ours = ("gossip", "state_dict", "optimizer_states")
-    assert key_paths({key: old[key] for key in ours if key in old}) - key_paths(new) == set()

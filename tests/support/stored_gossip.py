@@ -57,7 +57,7 @@ class OddModel(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def _samples(start, count):
+def samples(start, count):
     inputs = torch.arange(start * 5, (start + count) * 5, dtype=torch.float64).square().sin().view(count, 5)
     return TensorDataset(inputs, inputs[:, :3].argmax(dim=1))
 
@@ -81,13 +81,16 @@ def fit(name, epochs, *, save_as=None, ckpt_path=None, devices=1, **saver):
         num_sanity_val_steps=0,
         **options,
     )
-    data = NodeDataModule([_samples(20 * node, 16) for node in range(NODES)], _samples(100, 4), batch_size=4)
+    data = NodeDataModule([samples(20 * node, 16) for node in range(NODES)], samples(100, 4), batch_size=4)
     trainer.fit(OddModel(optimizer), data, ckpt_path=ckpt_path)
     return trainer
 
 
 def outcome(trainer):
     """Each node's weights and buffers and then the average's, one row each, with the bytes that were sent."""
-    states = [*(trainer.strategy.node_state_dict(node) for node in range(NODES)), trainer.lightning_module.state_dict()]
+    states = [
+        *map(trainer.strategy.node_state_dict, range(trainer.strategy.nodes)),
+        trainer.lightning_module.state_dict(),
+    ]
     rows = [torch.cat([tensor.flatten().double() for tensor in state.values()]) for state in states]
     return {"weights": torch.stack(rows), "bytes_sent": list(trainer.strategy.bytes_sent)}

@@ -1,9 +1,8 @@
-"""The small jobs that wrote `tests/data/format_1`. Each writes into the working folder, through public entry points.
+"""The small jobs that wrote the folders `tests/data/format_N`. Each writes into the working folder.
 
-Run in an empty folder with a release importable, this module writes that release's files.
+Run in an empty folder with a release importable, this module writes that release's files for the jobs that it is given.
 """
 
-import importlib
 import shlex
 import shutil
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import lightning as L
 import stored_gossip
+import stored_gossip_2
 import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
@@ -24,6 +24,13 @@ from litflock.scripts.cli import main
 DATA = "--dataset synthetic:train_size=32,val_size=8,image_size=4,num_classes=3"
 TRAIN = f"{DATA} --arch stored_jobs.Net --batch_size 8 --accelerator cpu --quiet"
 SWEEP = f"sweep {TRAIN} --epochs 2 --threads 1 --grid lr=0.01,0.1 --out sweep"
+#: Runs of `litflock train` that name no rule, or that fill the newer fields of `results.json`.
+GOSSIP_RUNS = {
+    "run": "",
+    "sharded-run": "--devices 2 --sharded_checkpoints true --optimizer adam",
+    "federated-run": "--algorithm fedavg --local_steps 2 --participation 0.5 --target_accuracy 0.1 --delay_ms 5",
+}
+GOSSIP = f"{TRAIN} --batch_size 2 --nodes 4 --alpha 0.5 --schedule constant --trainer.precision 64-true"
 CURVES = """dataset,network,batch_size,optimizer,power_limit,time_per_epoch,average_power
 mnist,net,32,sgd,300,100,280
 mnist,net,32,sgd,200,105,195
@@ -71,6 +78,22 @@ def write_gossip(names=stored_gossip.RUNS):
     for name in names:
         stored_gossip.fit(name, 1, save_as=name)
     stored_gossip.fit("adamw", 1, save_as="weights-only", save_weights_only=True)
+
+
+def write_gossip_2():
+    from ranks import run_ranks
+
+    outcomes = {}
+    for name, run in stored_gossip_2.RUNS.items():
+        stored_gossip_2.write(name) if run.devices == 1 else run_ranks(stored_gossip_2.write, run.devices, name)
+        outcomes[name] = stored_gossip.outcome(stored_gossip_2.fit(name, ckpt_path=f"gossip/{name}.ckpt"))
+    for name, flags in GOSSIP_RUNS.items():
+        litflock(f"train {GOSSIP} {flags} --epochs 1 --out {name}")
+        shutil.copytree(name, "longer")
+        litflock("train --resume --epochs 2 --devices 1 --out longer")
+        outcomes[name] = torch.load("longer/last.ckpt", weights_only=True)["state_dict"]
+        shutil.rmtree("longer")
+    torch.save(outcomes, "gossip/resumed.pt")
 
 
 def write_classifier():
@@ -150,8 +173,7 @@ def write_gpu():
     from energy_jobs import Job, fit, on_stand_in, slowdown, spend
 
     def job():
-        # By the name that release 0.1.0 knows too.
-        measuring = importlib.import_module("litflock.scripts.power_commands.measuring")
+        from litflock.power import measuring
 
         def keep_record(module):
             if nvml_stand_in.gpus()[0].limit == 200:
@@ -208,7 +230,6 @@ def tidy():
 if __name__ == "__main__":
     import stored_jobs
 
-    names = "gossip resumed_weights classifier partition replay gpu split profiler latency colocation harvest sweep"
-    for name in sys.argv[1:] or [*names.split(), "tracked_run", "report", "pool"]:
+    for name in sys.argv[1:]:
         getattr(stored_jobs, f"write_{name}")()
     tidy()
