@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from litflock.common.batches import NodeBatches
 from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter.loaders.private import PrivateSampling
 from litflock.strategies.gossip.state.faults import Absences
 from litflock.strategies.gossip.state.participation import Participation
 from litflock.strategies.gossip.state.store import AVERAGE_NODE
@@ -65,6 +66,9 @@ class Readers:
 class NodeLoader:
     """Gives the Trainer `NodeBatches`, and a hook plain batches. Other attributes are those of the user's loader."""
 
+    #: Set under Opacus, once `configure_optimizers` has returned.
+    private_sampling: PrivateSampling | None = None
+
     def __init__(self, loader: Any, shards: list[Any] | None, readers: Readers) -> None:
         self.original, self._shards, self._readers = loader, shards, readers
         self._position, self._held, self._nodes = readers.position, readers.peers.held, readers.nodes
@@ -97,6 +101,15 @@ class NodeLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether all nodes draw from the same records."""
+        return self._shards is None
+
+    def sampling_rate(self, node: int) -> float | None:
+        """The chance that a given record is in a private batch of this node. None where that has no known bound."""
+        return 1.0
 
     def _for_trainer(self) -> Iterator[NodeBatches]:
         # A generator starts at the first batch, by which time a resumed Trainer knows where it stands.
@@ -172,9 +185,13 @@ def loader_of_shard(loader: Any, shard: Any, **settings: Any) -> DataLoader[Any]
     return DataLoader(shard, loader.batch_size, **batching, **{**worker_settings(loader), **settings})
 
 
-def sample_counts(trainer: Trainer) -> tuple[int, ...] | None:
-    """Each node's samples over all training loaders, where those are split by node and have lengths."""
+def training_loaders(trainer: Trainer) -> list[NodeLoader]:
     loaders: list[NodeLoader] = []
     apply_to_collection(trainer.train_dataloader, NodeLoader, loaders.append)
-    counts = [loader.sample_counts for loader in loaders if loader.sample_counts is not None]
+    return loaders
+
+
+def sample_counts(trainer: Trainer) -> tuple[int, ...] | None:
+    """Each node's samples over all training loaders, where those are split by node and have lengths."""
+    counts = [loader.sample_counts for loader in training_loaders(trainer) if loader.sample_counts is not None]
     return tuple(map(sum, zip(*counts, strict=True))) if counts else None

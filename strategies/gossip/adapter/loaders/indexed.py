@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler
 
 from litflock.common.errors import UsageError
@@ -17,6 +18,12 @@ from litflock.strategies.gossip.adapter.loaders.by_process import (
     draws_of_all_ranks,
     is_plain_distributed,
     replicas_of,
+)
+from litflock.strategies.gossip.adapter.loaders.private import (
+    PrivateSampling,
+    batches_in_laps,
+    batches_of,
+    poisson_batches,
 )
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.state.streams import borrowed_generators, seed_generators
@@ -104,6 +111,12 @@ class IndexedLoader(NodeLoader):
         return (self._reader[step][0] for step in self._steps_of(epoch, 0, lambda _: [node]))
 
     def _steps_of(self, epoch: int, start: int, trainees: Callable[[int], list[int]]) -> list[_Step]:
+        if (private := self.private_sampling) is not None:
+            batches = cache(lambda node: self._private_batches(private, node, epoch))
+            return [
+                [(node, private.seed(node, "batch", f"{epoch}/{step}"), batches(node)[step]) for node in trainees(step)]
+                for step in range(start, len(self))
+            ]
         order, size = cache(lambda node: self._order(node, epoch)), self.original.batch_size
 
         def part(node: int, step: int) -> tuple[int, int, Any]:
@@ -125,6 +138,30 @@ class IndexedLoader(NodeLoader):
         generator = torch.Generator().manual_seed(self._readers.seed(node, "order", epoch))
         laps = [torch.randperm(size, generator=generator) for _ in range(-(-self._share // size))]
         return torch.cat(laps)[: self._share].tolist()
+
+    def sampling_rate(self, node: int) -> float | None:
+        if type(self._sampler).__module__ == "opacus.utils.uniform_sampler":
+            return self._sampler.sample_rate
+        is_uniform = type(self._sampler) is SequentialSampler or self._only_shuffles
+        if self._own_batches or not (is_uniform or is_plain_distributed(self._sampler)):
+            return None
+        return min(1.0, self.original.batch_size / self._records_of(node))
+
+    def _records_of(self, node: int) -> int:
+        return len(self.original.dataset) if self.sample_counts is None else self.sample_counts[node]
+
+    def _private_batches(self, private: PrivateSampling, node: int, epoch: int) -> list[list[int]]:
+        records, size, rate = self._records_of(node), self.original.batch_size, self.sampling_rate(node)
+        assert rate is not None
+        generator = private.generator(node, "order", epoch)
+        if private.is_poisson or self._own_batches:
+            return poisson_batches(generator, records, rate, len(self))
+        if self._shards is None:
+            order = private.generator(ALL_NODES, "order", epoch).permutation(records)
+            return batches_of(np.resize(order, self._share * self._nodes)[node :: self._nodes], size)
+        if records == self._share:
+            return batches_of(generator.permutation(records), size)
+        return batches_in_laps(generator, records, size, self._readers.trainer.accumulate_grad_batches, len(self))
 
     def _draw(self, epoch: int) -> list[Any]:
         """All that the sampler draws in an epoch, for all nodes."""
@@ -170,8 +207,14 @@ class _Reader(Dataset[list[Any]]):
         with borrowed_generators():
             for node, seed, indices in step:
                 seed_generators(seed)
-                batches.append(self._collate(self._fetch(self._data[node] if self._is_split else self._data, indices)))
+                batches.append(self._batch(self._data[node] if self._is_split else self._data, indices))
         return batches
+
+    def _batch(self, dataset: Any, indices: Any) -> Any:
+        if self._batched and isinstance(indices, list) and not indices:
+            # Poisson sampling may draw no record, from which a collate function cannot tell the shapes.
+            return apply_to_collection(self._batch(dataset, [0]), torch.Tensor, lambda each: each[:0].clone())
+        return self._collate(self._fetch(dataset, indices))
 
     def _fetch(self, dataset: Any, indices: Any) -> Any:
         if not self._batched:
