@@ -1,3 +1,3 @@
 """PyTorch Lightning plug-ins for training on many unequal machines."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
