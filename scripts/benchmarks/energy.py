@@ -27,7 +27,9 @@ class TimedSteps(LightningModule):
     def __init__(self, flags: argparse.Namespace) -> None:
         super().__init__()
         self.layer = nn.Linear(8, 2)
-        self.flags, self.search, self.monitor = flags, PowerLimitOptimizer(strict=True), EnergyMonitor()
+        self.flags = flags
+        self.search = PowerLimitOptimizer(strict=True, gpu_indices=[0])
+        self.monitor = EnergyMonitor(gpu_indices=[0])
         self.ends: list[float] = []
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
