@@ -1,12 +1,9 @@
-"""Batches as several plug-ins see them: one per node under gossip, counted, and without end."""
+"""Batches as several plug-ins see them: one per node under gossip, and without end."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-
-from lightning.pytorch.utilities.data import extract_batch_size
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from litflock.common.errors import UsageError
 
@@ -25,14 +22,6 @@ class NodeBatches:
 
     def __len__(self) -> int:
         return len(self.batches[0])
-
-
-def count_samples(batch: Any, *, unknown: int) -> int:
-    """Lightning's guess over all nodes, kept for callbacks written against 0.1.0. `SampleCounter` does not guess."""
-    try:
-        return sum(map(extract_batch_size, batch.batches if isinstance(batch, NodeBatches) else [batch]))
-    except MisconfigurationException:
-        return unknown
 
 
 def endless(loader: Iterable[Any], complaint: str) -> Iterator[Any]:

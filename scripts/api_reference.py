@@ -39,9 +39,9 @@ SECTIONS: dict[str, tuple[str, dict[str, list[str] | None]]] = {
 WITH_METHODS = ("GossipStrategy", "Algorithm", "Links", "Topology", "Plan", "Profile")
 _INTRODUCTION = """# API reference
 
-The names on this page are public. So are the other names in a package's `__all__`, the commands and their flags,
-and whatever a page of this manual imports. They keep working in later releases, and one that moves stays importable
-from its old place. All other modules may change.
+The names on this page are public. So are the commands and their flags, and whatever a page of this manual imports.
+They keep working in later releases, or `CHANGELOG.md` gives the upgrade step. Everything else may
+change.
 
 `help()` on a name gives its arguments and an example, and `litflock COMMAND --help` lists every flag. Bad input
 raises `litflock.common.errors.UsageError`, or a subclass of it. `python -m litflock.scripts.api_reference` prints

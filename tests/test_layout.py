@@ -18,7 +18,6 @@ FOLDERS = [*PLUG_INS, "common", "scripts"]
 LIBRARY = [*PLUG_INS, "config", "launching", "outputs", "catalog", "planning", "power", "serving", "runs", "reports"]
 LIBRARY = ["common", *LIBRARY, "sweeps", "pool", "scripts"]
 GOSSIP = ["errors", "graphs", "algorithms", "transport", "state", "execution", "adapter", "strategy", "check"]
-GOSSIP_SHIMS = ["fusion", "nodes", "peers", "update"]
 
 
 def imports(path):
@@ -68,7 +67,7 @@ def test_there_is_no_import_circle():
 
 
 @pytest.mark.parametrize(
-    ("package", "layers"), [("litflock", [*LIBRARY, "__main__"]), ("litflock.strategies.gossip", GOSSIP + GOSSIP_SHIMS)]
+    ("package", "layers"), [("litflock", [*LIBRARY, "__main__"]), ("litflock.strategies.gossip", GOSSIP)]
 )
 def test_imports_run_down_the_layers(package, layers):
     def height(module):

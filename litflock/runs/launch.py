@@ -25,7 +25,7 @@ def train(config: RunConfig) -> dict[str, Any]:
 
 def _run(config: RunConfig) -> dict[str, Any]:
     from litflock.runs.training import run
-    from litflock.strategies.gossip.peers import PeerError
+    from litflock.strategies.gossip.errors import PeerError
 
     try:
         return run(config)

@@ -17,10 +17,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
+from litflock.config.parser import command_parser
 from litflock.datamodules import CIFAR10DataModule, DirichletDataModule, ImageNetDataModule
 from litflock.datamodules.folders import index
 from litflock.datamodules.folders.dataset import MEAN, STD
-from litflock.scripts.arguments import command_parser
 
 NODES = 16
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from litflock.config.parser import command_parser
 from litflock.datamodules import SyntheticDataModule
 from litflock.lit_models import ImageClassifier, LitMobileNet, LitResNet, LitVGG
 from litflock.lit_models.networks import NORMS
-from litflock.scripts.arguments import command_parser
 from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
 from litflock.strategies import GossipStrategy
 

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from litflock.config.parser import command_parser
 from litflock.lit_models.networks import build_network
-from litflock.scripts.arguments import command_parser
 from litflock.strategies.gossip.execution.fx import FusedNetwork
 
 

@@ -13,10 +13,10 @@ import lightning as L
 import torch
 from torch import Tensor
 
+from litflock.config.parser import command_parser
 from litflock.datamodules import DirichletDataModule, FashionMNISTDataModule, SyntheticDataModule
 from litflock.lit_models import LitLeNet
 from litflock.lit_models.networks.lenet import LeNet5
-from litflock.scripts.arguments import command_parser
 from litflock.scripts.benchmarks.race import EpochLaps, Stopwatch, describe_device, quiet_trainer, race
 from litflock.strategies import GossipStrategy
 from litflock.strategies.gossip.execution.memory import reuse_freed_memory

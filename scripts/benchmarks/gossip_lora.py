@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from litflock.scripts.arguments import command_parser
+from litflock.config.parser import command_parser
 from litflock.scripts.benchmarks.race import StepLaps, Stopwatch, race
 from litflock.scripts.benchmarks.timing import bare_trainer
 from litflock.scripts.examples.lora_sites import MINILM, TOPICS, TextClassifier, with_lora

@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch.utils.data import DataLoader
 
+from litflock.config.parser import command_parser
 from litflock.lit_models import LitLeNet
-from litflock.scripts.arguments import command_parser
 from litflock.scripts.benchmarks.timing import StepClock, bare_trainer, peak_bytes, silence_process
 from litflock.strategies import GossipStrategy
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litflock.common.evonorm import EvoNorm
+from litflock.config.parser import command_parser
 from litflock.datamodules import SyntheticDataModule
 from litflock.lit_models import ImageClassifier
 from litflock.lit_models.networks import build_network
-from litflock.scripts.arguments import command_parser
 from litflock.scripts.benchmarks.race import StepLaps, Stopwatch, describe_device, quiet_trainer, race
 from litflock.strategies import GossipStrategy
 

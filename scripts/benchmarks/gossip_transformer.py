@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from litflock.scripts.arguments import command_parser
+from litflock.config.parser import command_parser
 from litflock.scripts.benchmarks.like_pooled.text import CONTEXT, NODE_BATCH, ByteModel
 from litflock.scripts.benchmarks.race import StepLaps, Stopwatch, race
 from litflock.scripts.benchmarks.timing import bare_trainer

@@ -8,10 +8,10 @@ import numpy as np
 from lightning.pytorch import seed_everything
 from PIL import Image
 
+from litflock.config.parser import command_parser
 from litflock.datamodules import CIFAR10DataModule, FashionMNISTDataModule, ImageDataModule, ImageNetDataModule
 from litflock.datamodules.batches import LabelledImages
 from litflock.lit_models import ImageClassifier
-from litflock.scripts.arguments import command_parser
 from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
 
 BATCH = 32

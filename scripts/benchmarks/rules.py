@@ -4,9 +4,9 @@ import statistics
 import sys
 from functools import partial
 
+from litflock.config.parser import command_parser
 from litflock.datamodules import SyntheticDataModule
 from litflock.lit_models import LitLeNet
-from litflock.scripts.arguments import command_parser
 from litflock.scripts.benchmarks.race import StepLaps, Stopwatch, race
 from litflock.scripts.benchmarks.timing import bare_trainer
 from litflock.strategies import GossipStrategy

@@ -8,8 +8,8 @@ from typing import Any
 
 from litflock.common.figures import new_figure, save_figure
 from litflock.common.formats import parse_json, read_json, write_json
+from litflock.config.parser import command_parser
 from litflock.scripts import cli
-from litflock.scripts.arguments import command_parser
 
 RECIPE = "fmnist-ring16-alpha0.01-"
 #: A setting's flags, and its seeds.

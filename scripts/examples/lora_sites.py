@@ -20,9 +20,9 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
+from litflock.config.parser import command_parser
 from litflock.datamodules import NodeDataModule
 from litflock.datamodules.partitioners import dirichlet_partition
-from litflock.scripts.arguments import command_parser
 from litflock.strategies import GossipStrategy
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -10,7 +10,7 @@ from litflock.runs import RunConfig
 from litflock.runs.flags import run_config
 from litflock.runs.parts import GossipConfig
 from litflock.scripts.recipes import TRAINING
-from litflock.scripts.training.flags import parse
+from litflock.scripts.train import parse
 from litflock.serving.colocate import ColocateConfig
 from litflock.serving.latency import LatencyConfig
 
@@ -52,4 +52,4 @@ def test_a_setting_without_effect_is_named(settings, named):
 
 @pytest.mark.parametrize("recipe", TRAINING)
 def test_a_recipe_has_no_setting_without_effect(recipe):
-    assert RunConfig.from_settings(parse(["--recipe", recipe]).as_dict()).unused() == []
+    assert parse(["--recipe", recipe]).unused() == []

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import pytest
-from train_jobs import refusal
+from train_jobs import refusal, settings_of
 
 from litflock.config.parser import read_config
 from litflock.power.replay import ReplayConfig
 from litflock.reports.report import ReportConfig
 from litflock.scripts.recipes import SWEEPS, TRAINING
-from litflock.scripts.training.flags import parse
 from litflock.serving.clients import read_clients
 from litflock.serving.latency import LatencyConfig
 from litflock.sweeps.grid import read_grid
@@ -21,7 +20,7 @@ LOOKALIKES = ["1.10", "007", "no", "1e3", "0x1F", "1_000", "2026-01-31", "12:30"
 def test_text_keeps_its_spelling_in_every_file_and_flag(text):
     Path("own.yaml").write_text(f"Out: {text}\nwandb-name: {text}\nseed: 010\n")
     for words in (["--config", "own.yaml"], ["--out", text, "--wandb_name", text, "--seed", "10"]):
-        run, latency = parse(words), read_config(LatencyConfig, "latency", words)
+        run, latency = settings_of(words), read_config(LatencyConfig, "latency", words)
         assert (run.out, run.wandb_name, run.seed) == (text, text, 10)
         assert (latency.out, latency.tracking.wandb_name, latency.workload.seed) == (text, text, 10)
 
@@ -37,7 +36,7 @@ def test_text_keeps_its_spelling_in_every_file_and_flag(text):
 
 def test_an_alias_may_be_text_here_and_a_number_there():
     Path("own.yaml").write_text("seed: &seed 7\nout: *seed\npretrained: no\ntrainer: {plugins: {out: 1.10}}")
-    config = parse(["--config", "own.yaml"])
+    config = settings_of(["--config", "own.yaml"])
     assert (config.seed, config.out, config.pretrained, config.trainer) == (7, "7", False, {"plugins": {"out": 1.1}})
 
 

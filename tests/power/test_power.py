@@ -14,7 +14,7 @@ from power_curves import random_curve
 
 from litflock.power.curves import read_curves
 from litflock.scripts.cli import main
-from litflock.scripts.training.flags import parse
+from litflock.scripts.train import parse
 
 HEADER = "dataset,network,batch_size,optimizer,power_limit,time_per_epoch,average_power"
 ROWS = ["mnist,net,1024,adam,300,1500.5,280.25", "mnist,net,1024,adam,200,1600,199.5"]
@@ -122,7 +122,7 @@ def test_split_prints_flags_that_train_takes(capsys):
     assert split["equal"]["joules"] == pytest.approx(300 * (0.064 + 0.192) + 60 * (0.192 - 0.064))
     advice = next(line for line in capsys.readouterr().out.splitlines() if "litflock train:" in line)
     config = parse(shlex.split(advice.partition(": ")[2]))
-    assert (config.batch_size, config.power_limits) == (64, {"Big GPU": [200], "Small": [200]})
+    assert (config.loader.batch_size, config.power.power_limits) == (64, {"Big GPU": [200], "Small": [200]})
 
 
 def test_split_refuses_what_it_cannot_use(capsys):
@@ -192,7 +192,7 @@ def test_profile_without_a_gpu_says_so(tmp_path):
 
 
 def train(flags):
-    from litflock.scripts.training.run import run
+    from litflock.runs import run
 
     class OnTheGpu(Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):

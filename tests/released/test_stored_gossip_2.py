@@ -28,7 +28,6 @@ def test_the_same_script_resumes_to_the_released_weights(name, stored):
     assert_resumed(outcome(fit(name, ckpt_path=stored / f"gossip/{name}.ckpt")), stored, name)
 
 
-@pytest.mark.xfail(reason="the strategy does not yet take the stored rule and graph")
 @pytest.mark.parametrize("name", ["no-rule-star", "auto-clipped"])
 def test_a_script_that_names_no_rule_or_graph_takes_the_stored_ones(name, stored):
     trainer = fit(name, ckpt_path=stored / f"gossip/{name}.ckpt", without=("algorithm", "graph"))

@@ -4,36 +4,35 @@ from pathlib import Path
 
 import pytest
 import yaml
-from train_jobs import refusal
+from train_jobs import refusal, settings_of
 
 from litflock.launching.world import World, current_world
 from litflock.scripts.cli import main
-from litflock.scripts.training.flags import parse
 
 CLEAN = "dataset: cifar10\nnodes: 10\nlr: 1e-3\nout: runs/café\ntrainer:\n  max_steps: 5\n"
 
 
 def test_the_gut_scripts_spellings_are_aliases():
-    config = parse(["--skew=0.1", "--world_size", "16", "--normtype", "evonorm", "--gamma", "0.5", "--nesterov"])
+    config = settings_of(["--skew=0.1", "--world_size", "16", "--normtype", "evonorm", "--gamma", "0.5", "--nesterov"])
     assert (config.alpha, config.nodes, config.norm, config.averaging_rate) == (0.1, 16, "evonorm", 0.5)
     assert config.nesterov is True
 
 
 @pytest.mark.parametrize(("flags", "strategy"), [("", "single"), ("--devices 2", "ddp"), ("--alpha 1", "gossip")])
 def test_the_strategy_follows_from_the_flags(flags, strategy):
-    assert parse(flags.split()).strategy == strategy
+    assert settings_of(flags.split()).strategy == strategy
 
 
 def test_a_flag_overrides_a_file_which_overrides_a_recipe_in_any_order():
     Path("recipe.yaml").write_text("lr: 1\nseed: 1\nepochs: 1\ncompile: true\ntrainer: {max_steps: 1, precision: 64}")
     Path("own.yaml").write_text("recipe: recipe.yaml\nlr: 2\nseed: 2\ntrainer.max_steps: 2\n")
-    config = parse(["--lr", "3", "--compile", "false", "--trainer.min_steps", "3", "--config", "own.yaml"])
+    config = settings_of(["--lr", "3", "--compile", "false", "--trainer.min_steps", "3", "--config", "own.yaml"])
     assert (config.lr, config.seed, config.epochs, config.compile) == (3, 2, 1, False)
     assert config.trainer == {"max_steps": 2, "precision": 64, "min_steps": 3}
 
 
 def test_trainer_arguments_with_a_flag_of_their_own_set_that_flag():
-    config = parse(["--trainer.max_epochs", "7", "--trainer.devices", "2"])
+    config = settings_of(["--trainer.max_epochs", "7", "--trainer.devices", "2"])
     assert (config.epochs, config.devices, config.trainer) == (7, 2, {})
 
 
@@ -43,7 +42,7 @@ def test_the_printed_configuration_gives_the_same_one_again(capsys):
         main(["train", *flags, "--print_config"])
     Path("printed.yaml").write_text(printed := capsys.readouterr().out)
     assert not stop.value.code and yaml.safe_load(printed)["nodes"] == 16
-    assert parse(["--config", "printed.yaml"]) == parse(flags)
+    assert settings_of(["--config", "printed.yaml"]) == settings_of(flags)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +59,7 @@ def test_the_printed_configuration_gives_the_same_one_again(capsys):
 )
 def test_files_as_people_save_them(saved):
     Path("saved.yaml").write_bytes(saved)
-    config = parse(["--config", "saved.yaml"])
+    config = settings_of(["--config", "saved.yaml"])
     assert (config.dataset, config.nodes, config.lr, config.out) == ("cifar10", 10, 0.001, "runs/café")
     assert (config.trainer, config.seed) == ({"max_steps": 5}, 0)
 
@@ -96,7 +95,7 @@ def test_other_commands_read_their_files_the_same_way(capsys):
 
 
 def test_flag_mistakes_are_answered_without_torch():
-    code = "import sys; from litflock.scripts.training.flags import parse; parse([]); assert 'torch' not in sys.modules"
+    code = "import sys; from litflock.scripts.train import parse; parse([]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

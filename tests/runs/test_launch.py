@@ -108,7 +108,7 @@ def test_torchrun_restarts_the_job_from_its_checkpoint():
     flags = f"{GOSSIP} {EXACT}"
     train(flags, "unbroken")
     # Forked from an agent that has imported everything, four workers start in the time of one.
-    agent = "import litflock.scripts.training.run, torch.distributed.run as torchrun; torchrun.main()"
+    agent = "import litflock.runs.training, torch.distributed.run as torchrun; torchrun.main()"
     torchrun = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {free_port()}"
     job = f"train {flags} --out run {fault(5, 'self SIGKILL', rank=1)}"
     script = ["--start-method", "fork", "--run-path", litflock.__main__.__file__]
@@ -122,8 +122,8 @@ def several_jobs_in_one_group(folder):
     import torch.distributed as dist
 
     from litflock.common.errors import UsageError
-    from litflock.scripts.training.flags import parse
-    from litflock.scripts.training.run import run
+    from litflock.runs import run
+    from litflock.scripts.train import parse
 
     os.chdir(folder)
     dist.init_process_group("gloo")

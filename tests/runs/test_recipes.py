@@ -3,11 +3,10 @@ from pathlib import Path
 import pytest
 import yaml
 from image_files import write_cifar, write_fashion_mnist, write_tree
-from train_jobs import train
+from train_jobs import settings_of, train
 
 from litflock.scripts.cli import main
 from litflock.scripts.recipes import TRAINING
-from litflock.scripts.training.flags import parse
 from litflock.strategies.gossip.graphs import build_topology
 
 WRITERS = {
@@ -21,7 +20,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", TRAINING)
 def test_every_recipe_trains_on_files_in_its_format(name):
-    recipe = parse(["--recipe", name])
+    recipe = settings_of(["--recipe", name])
     WRITERS[recipe.dataset](Path("files"))
     smaller = f"--dataset {recipe.dataset}:image_size=32" if recipe.dataset.startswith("image") else ""
     if recipe.strategy == "gossip":

@@ -12,9 +12,8 @@ from litflock.lit_models import ImageClassifier
 from litflock.outputs.terminal import new_console
 from litflock.runs import defaults
 from litflock.runs.console import model_summary
-from litflock.runs.flags import given_settings, run_config
+from litflock.runs.flags import given_settings, run_config, run_parser
 from litflock.scripts.recipes import TRAINING
-from litflock.scripts.training.flags import build_parser
 
 PARAMETERS = 64 * 8 + 8 + 8 * 3 + 3
 
@@ -26,7 +25,7 @@ def test_the_main_job_in_small(capsys):
     assert results["bytes_sent_final"] == [50 * 2 * 61_706 * 4] * 16
     final = {"batch_size": 32, "lr": 0.1, "momentum": 0.9, "weight_decay": 0, "schedule": "steps", "scaling": 0.01}
     assert final.items() <= results["config"].items()
-    assert results["config"].keys() == build_parser().get_defaults().as_dict().keys() - {"config"}
+    assert results["config"].keys() == run_parser().get_defaults().as_dict().keys() - {"config"}
     assert (results["format_version"], results["resumed_at_step"], results["fused"]) == (1, None, True)
     assert results["versions"]["torch"] == torch.__version__
     assert len(results["graph"]["links"]) == 32

@@ -1,4 +1,4 @@
-"""Describe what litflock offers to programs, and tell where one description breaks another.
+"""Describe what the manual shows to programs, and tell where one description breaks another.
 
 Run in a release's checkout, with that release importable, this module prints the JSON for `tests/released/`.
 """
@@ -6,7 +6,6 @@ Run in a release's checkout, with that release importable, this module prints th
 import ast
 import contextlib
 import functools
-import importlib
 import inspect
 import io
 import json
@@ -169,44 +168,49 @@ def _commands(command=""):
     return [each for word in words for each in _commands(f"{command} {word}".strip())]
 
 
-def _public_paths(root):
-    """The names in an `__all__`, and those that a doc, example or recipe imports or names by its dotted path."""
-    paths = set()
-    for folder in ("callbacks", "common", "datamodules", "lit_models", "scripts", "strategies"):
-        for file in (root / folder).rglob("*.py"):
-            if re.search(r"^__all__", file.read_text(), re.MULTILINE):
-                module = ".".join(("litflock", *file.relative_to(root).with_suffix("").parts)).removesuffix(".__init__")
-                paths |= {f"{module}.{name}" for name in importlib.import_module(module).__all__}
-    files = [root / "README.md", *root.glob("docs/*.md"), *root.glob("scripts/examples/*.py"), *root.rglob("*.yaml")]
-    for text in (file.read_text() for file in files):
+def _manual(root):
+    """The text of each page for users."""
+    files = [root / "README.md", *root.glob("docs/*.md")]
+    return {file.name: file.read_text() for file in files if file.name != "architecture.md"}
+
+
+def _shown_paths(manual):
+    """The names that a page imports, gives by their dotted path, or lists in the API reference."""
+    paths = {"litflock.__version__"}
+    for text in manual.values():
         for module, names in re.findall(r"from (litflock[\w.]*) import (\([^)]*\)|.*)", text):
             paths |= {f"{module}.{name}" for name in re.findall(r"(?<!as )\b(?!as\b)\w+", names.split("#")[0])}
         paths |= {path for path in re.findall(r"litflock(?:\.\w+)+", text) if not path.endswith(".NAME")}
         for module, names in re.findall(r"From `(.*)`:\n\n((?:.+\n)+)", text):
             paths |= {f"{module}.{name}" for name in re.findall(r"^- `(\w+)", names, re.MULTILINE)}
-    return sorted({*paths, "litflock.__version__"})
+    return sorted(paths)
 
 
-def _runnable_modules(root):
-    """What `python -m` runs. The docs name benchmarks and examples as NAME, so all of them count."""
-    files = [file for folder in ("scripts/benchmarks", "scripts/examples") for file in (root / folder).glob("*.py")]
-    named = {f"litflock.scripts.{file.parent.name}.{file.stem}": file.read_text() for file in files}
-    text = "".join(file.read_text() for file in [root / "README.md", root / "Makefile", *root.glob("docs/*.md")])
-    modules = {name for name, source in named.items() if "__main__" in source}
-    modules |= {name for name in re.findall(r"python -m (litflock[\w.]*\w)", text) if not name.endswith(".NAME")}
-    return sorted({*modules, "litflock.__main__"})
+def _with_shown_members(description, name, manual):
+    """Keeps the members that the name's entry in the API reference lists, or that another page about it shows."""
+    entry = re.findall(rf"^- `{name}\b[^`]*`(.*(?:\n  - .*)*)", manual["api.md"], re.MULTILINE)
+    pages = [text for page, text in manual.items() if page != "api.md" and re.search(rf"\b{name}\b", text)]
+    shown = set(re.findall(r"(?:\w\.|`)([\w-]+)", "\n".join([*entry, *pages])))
+    if "registry of" in "".join(entry):
+        shown |= set(re.findall(r"[\w-]+", "".join(entry)))
+    if "members" not in description:
+        return description
+    members = {key: each for key, each in description["members"].items() if key in shown and "inherited" not in each}
+    return {**description, "members": members}
 
 
-def _without_inherited(description):
-    members = {name: each for name, each in description.get("members", {}).items() if "inherited" not in each}
-    return {**description, "members": members} if "members" in description else description
+def _runnable_modules(manual):
+    """What the pages run with `python -m`."""
+    names = re.findall(r"python -m (litflock[\w.]*\w)", "".join(manual.values()))
+    return sorted({name for name in names if not name.endswith(".NAME")} | {"litflock"})
 
 
 def snapshot(root):
-    from litflock.scripts.training.flags import parse
-
-    things = {path: pkgutil.resolve_name(path) for path in _public_paths(root)}
-    names = {path: _without_inherited(describe(thing)) for path, thing in things.items()}
+    manual = _manual(root)
+    things = {path: pkgutil.resolve_name(path) for path in _shown_paths(manual)}
+    names = {
+        path: _with_shown_members(describe(thing), path.rpartition(".")[2], manual) for path, thing in things.items()
+    }
     public = {_base_name(thing) for thing in things.values() if inspect.isclass(thing)}
     for description in names.values():
         if "bases" in description:
@@ -220,8 +224,7 @@ def snapshot(root):
     return {
         "names": names,
         "commands": {command: describe_command(command) for command in _commands()},
-        "train_settings": parse([]).as_dict(),
-        "runnable": _runnable_modules(root),
+        "runnable": _runnable_modules(manual),
     }
 
 

@@ -6,6 +6,7 @@ import shlex
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from litflock.datamodules import NodeDataModule
 from litflock.scripts.cli import main
+from litflock.scripts.train import parse
 from litflock.strategies.gossip.algorithms import DSGD
 
 #: 96 images of 8 pixels in 3 classes: 3 steps an epoch on 4 nodes.
@@ -25,6 +27,11 @@ GOSSIP = f"{TINY} --nodes 4 --alpha 0.5 --final_rounds 2"
 def train(flags, out="run"):
     main(["train", *shlex.split(flags), "--out", str(out)])
     return json.loads((Path(out) / "results.json").read_text())
+
+
+def settings_of(argv):
+    """What the flags come to, by their names."""
+    return SimpleNamespace(**parse(argv).settings())
 
 
 def refusal(capsys, line):

@@ -19,8 +19,7 @@ def takes_all_batches(callback: Callback, name: str) -> bool:
     """Whether the hook gets the `NodeBatches`, as those of litflock do, to count samples over all nodes."""
     ours = (base for base in type(callback).__mro__ if base.__module__.startswith("litflock."))
     is_ours = any(name in vars(base) for base in ours if base is not PortableCallback)
-    names = getattr(getattr(getattr(callback, name), "__code__", None), "co_names", ())
-    return getattr(callback, "takes_all_batches", is_ours or "NodeBatches" in names)
+    return getattr(callback, "takes_all_batches", is_ours)
 
 
 class CallbackBatchHook:
@@ -32,12 +31,12 @@ class CallbackBatchHook:
     def __init__(self, nodes: Nodes, callback: Callback, hook: Hook, per_node: Hook | None) -> None:
         self._nodes, self._callback, self._hook = nodes, callback, hook
         self._per_node = None if str(getattr(hook, "__module__", "")).startswith(_LIGHTNING) else per_node
-        self._edits = self._takes_all = False
+        self._edits = False
         self.__wrapped__ = hook
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch = next((each for each in args if isinstance(each, NodeBatches)), None)
-        if batch is None or self._takes_all:
+        if batch is None:
             return self._hook(*args, **kwargs)
         if not batch.batches:
             # No node of this process takes part in the round.
@@ -48,15 +47,7 @@ class CallbackBatchHook:
             snapshot, undo = self._per_node and _snapshot(first), _undoer(self._callback)
             if snapshot:
                 self._nodes.attributes.spread_changes()
-            try:
-                result = self._hook(*(first if each is batch else each for each in args), **kwargs)
-            except AttributeError as error:
-                if error.obj is not first or error.name != "batches":
-                    raise
-                # The hook was written for the `NodeBatches` that release 0.1.0 handed to every callback.
-                undo()
-                self._takes_all = True
-                return self._hook(*args, **kwargs)
+            result = self._hook(*(first if each is batch else each for each in args), **kwargs)
             if not snapshot or not snapshot.differs(first, may_wait=False):
                 return result
             self._edits, batch.batches[slot] = True, snapshot.copy()

@@ -73,10 +73,10 @@ def test_a_callback_that_only_reads_runs_once_and_can_ask_for_all_batches():
         def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
             self.seen.append(self.read(batch))
 
-    first, old, asking = Reader(type), Reader(lambda b: len(b.batches)), Reader(type)
+    first, asking = Reader(type), Reader(type)
     asking.takes_all_batches = True
-    gossip(Classifier(mlp), callbacks=[first, old, asking], max_epochs=1)
-    assert (first.seen, old.seen, asking.seen) == ([list] * 3, [NODES] * 3, [NodeBatches] * 3)
+    gossip(Classifier(mlp), callbacks=[first, asking], max_epochs=1)
+    assert (first.seen, asking.seen) == ([list] * 3, [NodeBatches] * 3)
 
 
 def test_a_hook_that_edits_the_validation_batch_does_so_once_for_each_node():
