@@ -6,18 +6,21 @@ process that has come back is let in.
 """
 
 import atexit
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from litflock.common.atomic import only_writer
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.transport.membership import START_SECONDS, Members, Membership, Poll
 from litflock.strategies.gossip.transport.pair_link import Label, PairLink
@@ -25,6 +28,8 @@ from litflock.strategies.gossip.transport.pair_link import Label, PairLink
 _COLLECTIVE, _EXCHANGE, _HANDOVER = range(3)
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 _CHECK_SECONDS, _FAREWELL_SECONDS = 0.25, 5.0
+#: For so long, a look at the store answers `is_first`, which Lightning asks at every step.
+_FRESH_SECONDS = 0.5
 
 
 class Hosts:
@@ -41,6 +46,8 @@ class Hosts:
         self.present: Members = dict(membership.latest) if self.is_admitted else {self.rank: self._token}
         #: Called with the ranks that were present before, whenever that has changed.
         self.on_change: Callable[[list[int]], None] = lambda _: None
+        #: Called as the process exits, if it has seen the job to its end.
+        self.on_finish: Callable[[], None] = lambda: None
         #: The fits that this process has begun.
         self.fits = 0
         self._links: dict[str, PairLink] = {}
@@ -51,14 +58,41 @@ class Hosts:
         self._agreements: list[Poll] = []
         self._switched_to = dict(self.present)
         self._switch: Poll | None = None
-        self._is_alone = False
+        self._is_alone = self._is_closed = False
         membership.on_look, membership.after_look = self._follow_membership, self._close_dead_links
         membership.start()
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     @property
     def is_first(self) -> bool:
-        return self.is_admitted and next(iter(self.present)) == self.rank
+        """Whether this process writes the job's files. One that wakes from a freeze finds out before it answers."""
+        if not (self.is_admitted and next(iter(self.present)) == self.rank):
+            return False
+        if not self._is_closed:
+            with suppress(PeerError):
+                self._membership.catch_up(_FRESH_SECONDS)
+        return not self._membership.may_be_replaced
+
+    def confirm(self) -> None:
+        """Raise a `PeerError` unless the store says now that this process is in the job."""
+        if self._is_closed:
+            raise PeerError(f"Rank {self.rank} has left the job, and so writes none of its files.")
+        self._membership.catch_up()
+        if self._token in self._membership.gone:
+            self._refuse_exclusion()
+
+    def write_files(self, write: Callable[[], None]) -> None:
+        """Every process calls `write`, in which the first writes. If that one is lost meanwhile, all call it again.
+
+        Once a process is lost to the others, none of its atomic writes in there can take effect.
+        """
+        while True:
+            first = next(iter(self.present))
+            with only_writer(self.confirm):
+                write()
+            self.collect({})
+            if first in self.present:
+                return
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -117,6 +151,15 @@ class Hosts:
             for earlier in [each for each in rounds if chosen is not None and each < chosen]:
                 del rounds[earlier]
             return None if chosen is None else rounds[chosen]
+
+    def receive_in_order(
+        self, token: str, channel: int, rounds: range, call: int, size: int, staleness: int
+    ) -> list[Tensor]:
+        """The messages of `rounds` that have come, each once. It waits for all but the last `staleness` of them."""
+        with self._changed:
+            arrived = self._rounds[token, channel, call, size]
+            self._wait(lambda: all(each in arrived for each in rounds[: max(0, len(rounds) - staleness)]), token)
+            return [arrived.pop(each) for each in takewhile(arrived.__contains__, rounds)]
 
     # Switches
 
@@ -184,13 +227,20 @@ class Hosts:
         with self._changed:
             self._changed.wait_for(self._membership.have_all_read, _FAREWELL_SECONDS)
 
-    def close(self, is_orderly: bool = True) -> None:
-        atexit.unregister(self.close)
+    def close(self, is_orderly: bool = True, has_finished: bool = False) -> None:
+        atexit.unregister(self._close_at_exit)
         if is_orderly and self.is_admitted and self.rank == 0:
             self.let_others_read()
-        self._membership.stop()
+        self._is_closed = True
+        self._membership.stop(has_finished)
         for link in list(self._links.values()):
             link.close()
+
+    def _close_at_exit(self) -> None:
+        # A run that fails has closed this already. Python keeps an uncaught error of the script in `last_value`.
+        if has_finished := self.is_admitted and self.fits > 0 and not hasattr(sys, "last_value"):
+            self.on_finish()
+        self.close(has_finished=has_finished)
 
     # Waiting
 
@@ -220,6 +270,8 @@ class Hosts:
                     membership.check_contact()
                     if self._token in self._membership.gone:
                         self._refuse_exclusion()
+                    if is_done():  # The lock was free while it caught up.
+                        break
                     # One that is itself waiting is seldom the culprit, and gets twice the time.
                     is_bystander = token in membership.beats and membership.beats[token][1]
                     if token is not None and time.monotonic() - started > self.timeout * (1 + is_bystander):

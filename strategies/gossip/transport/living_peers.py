@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,16 @@ from litflock.common.errors import UsageError
 from litflock.common.messages import decode, encode
 from litflock.common.registry import Registry
 from litflock.strategies.gossip.errors import PeerError
+from litflock.strategies.gossip.transport.finish_notes import FinishNotes
 from litflock.strategies.gossip.transport.hosts import Hosts
-from litflock.strategies.gossip.transport.membership import START_SECONDS, Membership, open_store
+from litflock.strategies.gossip.transport.membership import (
+    LONGEST_SILENCE_SECONDS,
+    START_SECONDS,
+    Membership,
+    MissedTheEndError,
+)
 from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.transport.torch_store import listens, open_store
 
 #: Every process keeps a link, with its threads, to every other.
 MOST_PROCESSES = 64
@@ -30,17 +38,36 @@ _log = logging.getLogger("litflock")
 _jobs: dict[tuple[int, str, int], Hosts] = {}
 
 
-def hosts_at(host: str, port: int, serves: bool, rank: int, size: int, timeout: timedelta) -> Hosts:
-    """This process's part in the job whose store is at this address. The first call joins or starts the job."""
+def hosts_at(host: str, port: int, serves: bool, rank: int, size: int, timeout: timedelta, folder: str = ".") -> Hosts:
+    """This process's part in the job whose store is at this address. The first call joins or starts the job.
+
+    If the job has finished without this process, it says so and exits with 0. `folder` is the run's.
+    """
     if size > MOST_PROCESSES:
         raise UsageError(f"on_failure='continue' and max_staleness take up to {MOST_PROCESSES} processes, not {size}.")
     if (key := (os.getpid(), host, port)) not in _jobs:
-        seconds = timeout.total_seconds()
-        store = open_store(host, port, serves, timedelta(seconds=max(seconds, START_SECONDS)))
-        membership = Membership(store, rank, size, seconds)
+        seconds, notes = timeout.total_seconds(), FinishNotes(Path(folder).absolute(), port)
+        patience = max(seconds, START_SECONDS)
+        try:
+            # Rank 0 of a new job may be a moment behind.
+            if not serves and notes.exists_for(rank) and not listens(host, port, min(seconds, LONGEST_SILENCE_SECONDS)):
+                raise MissedTheEndError
+            membership = Membership(open_store(host, port, serves, timedelta(seconds=patience)), rank, size, seconds)
+        except MissedTheEndError:
+            _log.warning(f"Rank {rank} has nothing to do, because the job finished while it was away.")
+            raise SystemExit(0) from None
+        finally:
+            notes.remove_for(rank)
         connect = partial(open_store, host, port, False, timedelta(seconds=membership.silence))
-        _jobs[key] = Hosts(connect, membership, _SET_UP_SECONDS)
+        _jobs[key] = hosts = Hosts(connect, membership, _SET_UP_SECONDS)
+        if serves:
+            hosts.on_finish = lambda: notes.leave_for(set(range(size)) - set(hosts.present))
     return _jobs[key]
+
+
+def latest_hosts() -> Hosts | None:
+    """This process's part in the job that it has joined last."""
+    return next((hosts for (process, *_), hosts in reversed(_jobs.items()) if process == os.getpid()), None)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -91,6 +118,8 @@ class LivingPeers(Peers):
 
     def report_failure(self, error: BaseException) -> None:
         """Leave at once, so that the others need not wait for this process to end."""
+        # If the others have gone on without it, its loggers must not write their last rows.
+        self._on_change()
         self.hosts.close(is_orderly=isinstance(error, PeerError))
         for key in [key for key, hosts in _jobs.items() if hosts is self.hosts]:
             del _jobs[key]

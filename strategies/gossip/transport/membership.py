@@ -13,18 +13,22 @@ from typing import Any
 
 import torch.distributed as dist
 
-from litflock.common.errors import UsageError
 from litflock.strategies.gossip.errors import PeerError
+from litflock.strategies.gossip.transport.torch_store import open_store
 
 #: A process whose heartbeat stops for this long is lost, unless the strategy's `timeout` is shorter.
 LONGEST_SILENCE_SECONDS = 30.0
 #: The hosts get at least this long to start, however short the `timeout`.
 START_SECONDS = 20.0
 _BEAT_SECONDS, _LOOK_SECONDS, _QUICKEST_LOOK_SECONDS = 0.2, 0.05, 0.0005
-_MEMBERS = "members"
+_MEMBERS, _FINISHED, _NEXT_JOB = "members", "finished", "next job"
 
 #: By rank, the token of each member's present life. The one that has been in the job longest comes first.
 Members = dict[int, str]
+
+
+class MissedTheEndError(Exception):
+    """The job finished while this rank was away."""
 
 
 def serve_store(host: str, port: int) -> None:
@@ -33,14 +37,6 @@ def serve_store(host: str, port: int) -> None:
     print(f"The store listens on port {store.port}.", flush=True)
     while True:
         signal.pause()
-
-
-def open_store(host: str, port: int, is_server: bool, timeout: timedelta) -> dist.TCPStore:
-    try:
-        return dist.TCPStore(host, port, None, is_server, timeout, wait_for_workers=False, multi_tenant=True)
-    except RuntimeError as error:
-        fix = "Choose a free port" if is_server else "Start rank 0 or `litflock store` there first"
-        raise UsageError(f"Cannot {'open' if is_server else 'reach'} the store at {host}:{port}. {fix}.") from error
 
 
 @dataclass(eq=False)
@@ -71,7 +67,8 @@ class Membership(threading.Thread):
         self.rank, self.token = rank, uuid.uuid4().hex
         self.silence = min(timeout, LONGEST_SILENCE_SECONDS)
         #: Guards all attributes, and is notified of every change.
-        self.changed = threading.Condition()
+        self.changed = threading.Condition(lock := threading.RLock())
+        self._looked = threading.Condition(lock)
         #: Called in this thread with the lock held, at each look at the store.
         self.on_look: Callable[[], None] = lambda: None
         #: The same without the lock, for what may block.
@@ -84,11 +81,17 @@ class Membership(threading.Thread):
         self._polls: list[Poll] = []
         self._accused: set[str] = set()
         self._forgotten: list[str] = []
-        self._wants_in = self._is_lost = self._is_stopped = False
+        self._wants_in = self._is_lost = self._was_out_of_touch = self._is_stopped = False
         self._wake = threading.Event()
         #: The tokens of all former members. A new life has a new token.
         self.gone: set[str] = set()
-        self.store, self.latest = self._find_job(store, size, time.monotonic() + max(timeout, START_SECONDS))
+        self._jobs = dist.PrefixStore(f"litflock/{os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        self._has_finished = False
+        try:
+            self._job, self.store, self.latest = self._find_job(size, time.monotonic() + max(timeout, START_SECONDS))
+        except dist.DistError:
+            raise self._lost_store() from None
+        #: When the latest whole look at the store began.
         self._contact = time.monotonic()
 
     # For the main thread
@@ -113,22 +116,43 @@ class Membership(threading.Thread):
         with self.changed:
             self._forgotten += [poll.key, f"{poll.key}/{self.token}"]
 
+    def catch_up(self, age: float = 0.0) -> None:
+        """Wait until what this process knows is at most `age` seconds old. After a freeze, it is much older."""
+        since = time.monotonic() - age
+        with self.changed:
+            # In short waits, so that a freeze in the middle counts as one of them.
+            for _ in range(int(self.silence / _LOOK_SECONDS) + 1):
+                if self._is_lost or self._contact >= since:
+                    break
+                self._wake.set()
+                self._looked.wait_for(lambda: self._is_lost or self._contact >= since, _LOOK_SECONDS)
+            if self._is_lost or self._contact < since:
+                self._lose_store()
+                raise self._lost_store()
+
+    @property
+    def may_be_replaced(self) -> bool:
+        """Whether the others may have gone on without this process. They cannot if it saw the store die."""
+        return self.token in self.gone or self._was_out_of_touch
+
     def check_contact(self) -> None:
-        if self._is_lost or time.monotonic() - self._contact > self.silence:
-            raise PeerError(
-                f"Rank {self.rank} ends, because the job's store died or cannot be reached. It runs on rank 0 unless "
-                "you start it apart, with `litflock store`."
-            )
+        self.catch_up(self.silence / 2)
 
     def have_all_read(self) -> bool:
         """Whether every member has the result of the poll that this one read last."""
         others = set(self.latest.values()) - {self.token}
         return self._is_lost or all(self.beats.get(token, [""])[-1] == self._last_read for token in others)
 
-    def stop(self) -> None:
-        self._is_stopped = True
+    def stop(self, has_finished: bool = False) -> None:
+        self._has_finished, self._is_stopped = has_finished, True
         self._wake.set()
         self.join(1)
+
+    def _lost_store(self) -> PeerError:
+        return PeerError(
+            f"Rank {self.rank} ends, because the job's store died or cannot be reached. It runs on rank 0 unless "
+            "you start it apart, with `litflock store`."
+        )
 
     # In this thread
 
@@ -137,25 +161,34 @@ class Membership(threading.Thread):
         try:
             while not self._is_stopped:
                 self._wake.clear()
-                if (elapsed := time.monotonic() - last_beat) > _BEAT_SECONDS:
+                began = time.monotonic()
+                if (elapsed := began - last_beat) > _BEAT_SECONDS:
                     # A long gap means that this process or the store stood still, which is nobody else's silence.
                     self._listen(min(elapsed, 2 * _BEAT_SECONDS))
-                    last_beat = time.monotonic()
+                    last_beat = began
                 self._update_members()
                 for poll in list(self._polls):
                     self._advance(poll)
-                self._contact = time.monotonic()
-                waited = min((self._contact - poll.opened for poll in list(self._polls)), default=float("inf"))
+                with self.changed:
+                    self._contact = began
+                    self._looked.notify_all()
+                waited = min((time.monotonic() - poll.opened for poll in list(self._polls)), default=float("inf"))
                 self._wake.wait(min(_LOOK_SECONDS, max(_QUICKEST_LOOK_SECONDS, waited / 10)))
             self._send_beat(self.store)
+            if self._has_finished:
+                self.store.multi_set([_FINISHED, f"{_FINISHED}/{self.rank}"], ["", ""])
         except RuntimeError:
-            with self.changed:
-                self._is_lost = True
-                self.changed.notify_all()
+            self._lose_store()
 
-    def _find_job(self, whole: dist.Store, size: int, deadline: float) -> tuple[dist.Store, Members]:
+    def _lose_store(self) -> None:
+        with self.changed:
+            if not self._is_lost:
+                self._is_lost, self._was_out_of_touch = True, time.monotonic() - self._contact > self.silence / 2
+            self.changed.notify_all()
+
+    def _find_job(self, size: int, deadline: float) -> tuple[str, dist.Store, Members]:
         """Form the job with the others, or find it running. The store may still hold one that has ended."""
-        whole = dist.PrefixStore(f"litflock/{os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}", whole)
+        whole = self._jobs
         while True:
             number = whole.compare_set("job", "", "0").decode()
             store, hellos = dist.PrefixStore(number, whole), [f"hello/{rank}" for rank in range(size)]
@@ -170,8 +203,14 @@ class Membership(threading.Thread):
                     raise PeerError(f"Rank {self.rank} ends, because the ranks {missing} did not start in time.")
                 time.sleep(_LOOK_SECONDS / 5)
             members, _ = _decoded(store.get(_MEMBERS))
+            # A rank that has seen this job finish can only have come for the next one.
+            if store.check([f"{_FINISHED}/{self.rank}"]):
+                store.set(_NEXT_JOB, "")
             if self.token in members.values() or self._is_alive(store, members):
-                return store, members
+                return number, store, members
+            if store.check([_FINISHED]) and not store.check([_NEXT_JOB]):
+                store.set(f"{_FINISHED}/{self.rank}", "")
+                raise MissedTheEndError
             whole.compare_set("job", number, str(int(number) + 1))
 
     def _is_alive(self, store: dist.Store, members: Members) -> bool:
@@ -187,6 +226,9 @@ class Membership(threading.Thread):
 
     def _listen(self, elapsed: float) -> None:
         self._send_beat(self.store)
+        if self._jobs.get("job").decode() != self._job:
+            # All members were silent, this one too, and a new job has taken the store.
+            self.accuse(self.token)
         tokens = list(self.latest.values())
         beats = dict(zip(tokens, map(json.loads, self.store.multi_get([f"beat/{t}" for t in tokens])), strict=True))
         with self.changed:

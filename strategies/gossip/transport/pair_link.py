@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from litflock.common.errors import UsageError
+
 #: Four whole numbers that say what a message is.
 Label = tuple[int, int, int, int]
 
@@ -59,7 +61,7 @@ class PairLink:
             self._receiver.join(1)
 
     def _receive_all(self, connect: Callable[[], dist.ProcessGroupGloo]) -> None:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, UsageError):
             self._group = connect()
             group = self._group
             self._sender.start()
