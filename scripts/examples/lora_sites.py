@@ -119,7 +119,7 @@ def main(argv: list[str]) -> None:
     L.seed_everything(config.seed)
     module = TextClassifier(model := with_lora(config.model))
     data = skewed_sites(config.model, config.alpha, config.seed, config.pooled)
-    strategy: Any = "auto" if config.pooled else GossipStrategy(nodes=SITES, graph=config.graph, algorithm="auto")
+    strategy: Any = "auto" if config.pooled else GossipStrategy(nodes=SITES, graph=config.graph)
     trainer = L.Trainer(strategy=strategy, devices=1, max_steps=config.steps, logger=False, enable_checkpointing=False)
     trainer.fit(module, data)
     if config.out:
