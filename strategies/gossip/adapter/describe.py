@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import SGD, Optimizer
 
+from litflock.strategies.gossip.adapter.privacy.opacus_parts import opacus_classes
 from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer, NormLayer, ParameterGroups, WeightMatrix
 from litflock.strategies.gossip.state.tensors import NodeTensors
@@ -37,6 +38,9 @@ def describe_training(trainer: Trainer, tensors: NodeTensors, settings: Settings
 
 
 def describe_optimizer(optimizer: Optimizer, is_manual: bool = False) -> LocalOptimizer:
+    if opacus_classes(optimizer) and not is_manual:
+        # The gradients are private before a rule sees them, so all that is left is the plain optimizer's step.
+        optimizer = optimizer.original_optimizer  # type: ignore[attr-defined]
     groups, name = optimizer.param_groups, type(optimizer).__name__
     defaults = {"momentum": 0.0, "nesterov": False, "dampening": 0.0}
     fields: Any = {key: tuple(group.get(key, none) for group in groups) for key, none in defaults.items()}

@@ -19,10 +19,9 @@ from litflock.strategies.gossip.adapter.batch_edits import (
     takes_all_batches,
 )
 from litflock.strategies.gossip.adapter.internals import replaced
-from litflock.strategies.gossip.adapter.loaders import sample_counts
 from litflock.strategies.gossip.adapter.owners import runs_per_node
 from litflock.strategies.gossip.adapter.plain_copies import keep_copies_plain
-from litflock.strategies.gossip.adapter.privacy import private_steps
+from litflock.strategies.gossip.adapter.privacy.install import install_privacy
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.adapter.training import TrainingRun
 
@@ -70,8 +69,7 @@ def install_hooks(run: EvaluationRun, stack: ExitStack) -> None:
                 stack.enter_context(replaced(callback, name, CallbackBatchHook(run.nodes, callback, hook, per_node)))
 
     if isinstance(run, TrainingRun):
-        counts = functools.partial(sample_counts, trainer)
-        ours = [_TrainingEvents(run), *private_steps(trainer, run.nodes, run.position, counts, stack)]
+        ours = [_TrainingEvents(run), *install_privacy(run, stack)]
     else:
         ours = [_EvaluationEvents(run)]
     callbacks[:0] = ours
@@ -96,7 +94,6 @@ class _EvaluationEvents(PortableCallback):
         # Lightning passes the number only where there are several loaders.
         self._run.logs.loader = dataloader_idx
         self._run.edited_batch = None
-        self._run.nodes.attributes.begin_batch()
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -113,7 +110,6 @@ class _TrainingEvents(_EvaluationEvents):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._run.nodes.attributes.begin_batch()
         position = self._run.position
         position.epoch += batch_idx == 0
         position.batch, position.epoch_is_over = batch_idx, False

@@ -11,7 +11,7 @@ from torch import nn, optim
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 
 from litflock.common.lightning import is_instance
-from litflock.strategies.gossip.adapter.privacy import check_privacy
+from litflock.strategies.gossip.adapter.privacy.refusals import check_privacy
 from litflock.strategies.gossip.algorithms import Algorithm
 from litflock.strategies.gossip.errors import UnsupportedError
 

@@ -39,6 +39,8 @@ class Updater:
         self._rule = nodes.rule
         #: Whether the nodes are between two consistent states, which no checkpoint may hold.
         self.is_mid_step = False
+        #: Under Opacus, clips the gradients and adds the noise.
+        self.make_private: Callable[[], None] = lambda: None
         self._point: Tensor | None = None
         self._has_begun = self._has_observed = False
         tensors = nodes.tensors
@@ -72,6 +74,8 @@ class Updater:
     def step_automatically(self, optimizer: Optimizer, **kwargs: Any) -> None:
         """The gradients are in. Clip them, step and mix."""
         nodes, tensors, algorithm = self._nodes, self._nodes.tensors, self._algorithm
+        # First of all, since rules, the skew warning and errors all tell other nodes of the gradient.
+        self.make_private()
         overflowed = self._preparation.unscale(optimizer)
         if algorithm.pools_gradients:
             self._drop_gradients(overflowed)

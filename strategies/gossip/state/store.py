@@ -111,6 +111,11 @@ class NodeStore:
         self.traffic = Traffic()
         #: Why a step is not fused, by its name. The paths round differently, so a resumed run must take the same.
         self.not_fused: dict[str, str] = {}
+        #: Under Opacus, what each node of this process has spent, slot or no slot. An account names its node, which
+        #: tells one that has come with a neighbour's state from the node's own.
+        self.privacy_accounts: dict[int, dict[str, Any]] = {}
+        #: Whether a node's record holds the gradient that it is accumulating. Under Opacus that has had no noise yet.
+        self.exports_gradients = True
         self._attributes: NodeAttributes | None = None
         #: Adopted nodes whose optimizer, schedule and loss scale wait until the Trainer has restored its own.
         self._waiting: dict[int, NodeState] = {}
@@ -146,6 +151,7 @@ class NodeStore:
         if extent != "weights":
             state["rule_state"] = {name: rows[slot] for name, rows in rule.per_node.items()}
             state["link_state"] = {name: rows[rule.links_of(slot)] for name, rows in rule.per_link.items()}
+            state.update(self._account_of(self.numbers[slot]))
         if extent == "all":
             with self._showing(slot):
                 state["optimizers"] = self.optimizers.state_dicts()
@@ -153,7 +159,7 @@ class NodeStore:
                 if self._owners.schedulers is not None:
                     state["schedulers"] = [scheduler.state_dict() for scheduler in self._owners.schedulers]
             state["logged"], state["not_fused"] = self.logbook.export(self.numbers[slot]), self.not_fused
-            if any(tensors.has_grad[slot]):
+            if self.exports_gradients and any(tensors.has_grad[slot]):
                 state["grad"], state["has_grad"] = tensors.grad[slot], tensors.has_grad[slot]
         return state
 
@@ -168,6 +174,7 @@ class NodeStore:
                 states[node] = {
                     "bytes_sent": 0,
                     **kept,
+                    **(self._account_of(node) if extent != "weights" else {}),
                     **({"logged": self.logbook.export(node)} if extent == "all" else {}),
                 }
         return {node: states[node] for node in self._peers.held}
@@ -198,6 +205,8 @@ class NodeStore:
         for node, state in states.items():
             self.is_adopting |= "logged" in state
             self.logbook.adopt(node, state.get("logged", []))
+            if "privacy" in state:
+                self.privacy_accounts[node] = state["privacy"]
             if node in slots:
                 self.adopt(slots[node], state if tensors else {**state, "tensors": {}})
             elif "rule_state" in state:
@@ -267,6 +276,9 @@ class NodeStore:
                         scheduler.load_state_dict(saved)
                     self.optimizers.load_settings(state["optimizers"])
         self._waiting, self.is_adopting = {}, False
+
+    def _account_of(self, node: int) -> NodeState:
+        return {"privacy": self.privacy_accounts[node]} if node in self.privacy_accounts else {}
 
     def _remembered(self, state: NodeState) -> NodeState:
         """What a node keeps while it is away."""
