@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from litflock.callbacks.energy.errors import DeviceError
 from litflock.callbacks.energy.guard import ExitGuard
@@ -28,20 +29,27 @@ class LimitControl:
         self.counts: dict[str, int] = {}
         self.candidates: dict[str, list[int]] = {}
         self.ranges: dict[str, tuple[int, int]] = {}
+        #: The lowest limit that the job found on each model's cards. Their owner may have set it for a reason.
+        self.caps: dict[str, int] = {}
 
     def take(self, wanted: PowerLimits, step: int) -> None:
-        """Find each model's candidates, record the limits in force, and prove that they may be changed."""
-        with self._errors_on_all_ranks():
-            own = [(gpu.model, *gpu.limit_range()) for gpu in self.gpus.own]
-        everyone = sorted(entry for entries in gather(self._trainer, own) for entry in entries)
-        self.counts = dict(Counter(model for model, _, _ in everyone))
-        for model, low, high in everyone:
-            known_low, known_high = self.ranges.get(model, (low, high))
-            self.ranges[model] = max(low, known_low), min(high, known_high)
-        self.candidates = candidate_limits(self.ranges, wanted, step)
+        """Record the limits in force, find each model's candidates, and prove that the limits may be changed."""
         with self._errors_on_all_ranks():
             for lease in self._own:
-                lease.acquire()
+                lease.acquire()  # first, so that the limit of a killed job does not pass for the owner's
+            own = [(gpu.model, *gpu.limit_range(), gpu.milliwatts() // 1000) for gpu in self.gpus.own]
+        everyone = sorted(entry for entries in gather(self._trainer, own) for entry in entries)
+        self.counts = dict(Counter(model for model, *_ in everyone))
+        for model, low, high, found in everyone:
+            known_low, known_high = self.ranges.get(model, (low, high))
+            self.ranges[model] = max(low, known_low), min(high, known_high)
+            self.caps[model] = min(found, high, self.caps.get(model, found))
+        self.candidates = candidate_limits(self.ranges, wanted, step, self.caps)
+        for model, limits in self.candidates.items():
+            if max(limits) > self.caps[model]:
+                rank_zero_info(f"power_limits allows {max(limits)} W on {model}, which was at {self.caps[model]} W.")
+        with self._errors_on_all_ranks():
+            for lease in self._own:
                 self._check_permission(lease)
 
     def set_limits(self, limits: Mapping[str, int]) -> None:

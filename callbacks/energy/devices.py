@@ -141,26 +141,21 @@ def all_gpus() -> list[Gpu]:
         return [_NvidiaGpu(number, number, uuid) for uuid, number in cards.items()]
 
 
-def gpus_of_rank(gpus: list[Gpu], device: "torch.device", local_rank: int, indices: Sequence[int] | None) -> list[Gpu]:
-    """Those of the visible `gpus` that a rank on `device` measures."""
-    import torch
-
+def gpus_of_rank(gpus: list[Gpu], device: "torch.device", indices: Sequence[int] | None) -> list[Gpu]:
+    """Those of the visible `gpus` that a rank on `device` measures. Any other may be another program's."""
     if not gpus:
         raise DeviceError("Cannot find a GPU whose energy Zeus can read.")
     if indices is not None:
         if wrong := [index for index in indices if not 0 <= index < len(gpus)]:
             raise UsageError(f"gpu_indices has {wrong[0]}, but the visible GPUs are numbered 0 to {len(gpus) - 1}.")
         return [gpus[index] for index in dict.fromkeys(indices)]
-    if device.type == "cuda":
-        with as_device_error(f"tell which GPU {device} is"):
-            matches = [gpu for gpu in gpus if gpu.is_cuda_device(device.index or 0)]
-        if len(matches) != 1:
-            raise DeviceError(f"{device} is no whole GPU, and energy cannot be read for a MIG slice or a partition.")
-        return matches
-    if torch.cuda.is_available():
+    if device.type != "cuda":
         raise DeviceError("This run uses no GPU. To measure one all the same, give gpu_indices.")
-    # torch cannot tell which GPU does the work, so they are dealt out as Lightning would deal them.
-    return [gpus[local_rank % len(gpus)]]
+    with as_device_error(f"tell which GPU {device} is"):
+        matches = [gpu for gpu in gpus if gpu.is_cuda_device(device.index or 0)]
+    if len(matches) != 1:
+        raise DeviceError(f"{device} is no whole GPU, and energy cannot be read for a MIG slice or a partition.")
+    return matches
 
 
 def _amd_gpus() -> list[Gpu]:

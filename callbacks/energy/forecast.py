@@ -3,7 +3,7 @@
 Log time and log power are each a quadratic in how deeply a limit cuts into the job's peak demand, plus a bump of the
 limit's own. That is a Bayesian linear regression. Three things are unknown besides, and each combination of them is a
 scenario, weighted by how well it explains the probes: the peak demand, how bumpy the times are, and which probe, if
-any, something else slowed down. The priors were fitted to the V100 curves of the Zeus authors, and then widened.
+any, something else slowed down. The priors are a widened fit to the V100 curves of the Zeus authors.
 """
 
 from collections.abc import Sequence

@@ -185,8 +185,9 @@ class EnergyMonitor(PortableCallback):
         if self._ledger is None:
             return {}
         self._switch(trainer, self._ledger.phase)
-        reports = ranks.gather(trainer, [self._failure, self._ledger.take()])
-        if failure := next((failure for failure, _ in reports if failure), None):
+        reports = ranks.gather(trainer, [bool(self._failure), self._ledger.take()])
+        if any(failed for failed, _ in reports):
+            failure = ranks.first_problem(trainer, self._failure)
             ranks.warn_once(trainer, f"{failure} The run goes on, but its total energy is unknown.")
             self._close()
             self._run, self._epoch = {INCOMPLETE: 1.0}, {}

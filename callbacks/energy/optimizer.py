@@ -14,12 +14,12 @@ from litflock.callbacks.energy import ranks
 from litflock.callbacks.energy.control import LimitControl
 from litflock.callbacks.energy.errors import DeviceError
 from litflock.callbacks.energy.objectives import make_objective
-from litflock.callbacks.energy.profiles import Profile, parse_profile, probe_rows, write_profile
+from litflock.callbacks.energy.profiles import Profile, probe_rows, read_profile, write_profile
 from litflock.callbacks.energy.subject import describe_job, usable_probes
 from litflock.callbacks.energy.tuning import PowerLimits, Probe, Tuning, check_search_settings
 from litflock.callbacks.energy.window import Window
 from litflock.common.errors import UsageError
-from litflock.common.formats import check_version, parse_json
+from litflock.common.formats import check_version
 from litflock.common.lightning import PortableCallback
 
 if TYPE_CHECKING:
@@ -48,8 +48,9 @@ class PowerLimitOptimizer(PortableCallback):
         objective: "slowdown" (the least energy within `max_slowdown`), "energy", "time" or "cost" (Zeus's).
         eta_knob: The weight of energy against time in "cost", from 0 to 1. Giving it selects that objective.
         optimum_selector: A Zeus `OptimumSelector`, in place of the three above.
-        power_limits: The limits to choose from in watts, or a list for each GPU model's name.
-        pl_step: Without `power_limits`, the device's range is covered in steps of this many watts.
+        power_limits: The limits to choose from in watts, or a list for each GPU model's name. Only these can take
+            a GPU above the limit that the run finds set.
+        pl_step: Without `power_limits`, the range up to that limit is covered in steps of this many watts.
         exhaustive: Try every limit, and not only those that could be the best.
         warmup_steps: Optimizer steps left out after each change of the limit.
         profile_steps: Optimizer steps measured for each limit, at least.
@@ -191,17 +192,17 @@ class PowerLimitOptimizer(PortableCallback):
         return {**vars(self), "_control": None, "_window": None}
 
     def _read_profile(self, trainer: Trainer) -> Profile | None:
-        """Rank 0 reads for all, since other hosts may not have the file."""
-        found: dict[str, Any] = {}
+        """Rank 0 reads for all, since other hosts may not have the file. It sends only the checked measurements."""
+        profile, mistake = None, None
         if trainer.is_global_zero and self.profile_path is not None and os.path.lexists(self.profile_path):
             try:
-                found["content"] = parse_json(self.profile_path, "power profile")
+                profile = asdict(read_profile(self.profile_path))
             except UsageError as error:
-                found["mistake"] = str(error)
-        found = ranks.gather(trainer, found)[0]
-        if "mistake" in found:
-            raise UsageError(found["mistake"])
-        return parse_profile(found["content"], f"power profile {self.profile_path}") if found else None
+                mistake = error
+        profile, failed = ranks.gather(trainer, [profile, mistake is not None])[0]
+        if failed:
+            raise mistake or UsageError("Rank 0 cannot read its power profile, and says why.")
+        return profile and Profile(**{**profile, "probes": [Probe(**probe) for probe in profile["probes"]]})
 
     def _begin(self, trainer: Trainer, control: LimitControl, subject: dict[str, Any], batch_idx: int) -> None:
         if batch_idx > 0 and self.subject:  # resumed in mid-epoch, perhaps on its short last batch
@@ -212,7 +213,7 @@ class PowerLimitOptimizer(PortableCallback):
         self._writes_profile = self.profile_path is not None and self._profile is None
         if self._profile is not None:
             try:
-                probes, fixed = usable_probes(self._profile, subject, control, self.power_limits is not None)
+                probes, fixed = usable_probes(self._profile, subject, control, self.power_limits)
             except UsageError as error:
                 foreign = f"The power profile {self.profile_path} is of something else: {error}. Give another path."
                 self._warn_or_raise(
@@ -246,12 +247,14 @@ class PowerLimitOptimizer(PortableCallback):
 
     def _end_probe(self, trainer: Trainer, window: Window) -> None:
         assert self._control is not None
-        reports = ranks.gather(trainer, [self._control.holding, window.problem, window.watts, *window.step_time()])
+        reports = ranks.gather(
+            trainer, [self._control.holding, bool(window.problem), window.watts, *window.step_time()]
+        )
         holding, problems, watts, times, errors = zip(*reports, strict=True)
         if not all(holding):  # the job is on its way out
             self._close()
         elif any(problems):
-            self._stop_search(trainer, next(filter(None, problems)))
+            self._stop_search(trainer, str(ranks.first_problem(trainer, window.problem)))
         elif None in watts:
             window.skip_time()
         else:

@@ -1,6 +1,8 @@
 """What both callbacks do across ranks: exchange small values, share out the devices, warn once and log."""
 
+import hashlib
 import json
+import re
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +18,8 @@ from litflock.common.errors import UsageError
 from litflock.common.sample_counts import SampleCounter
 
 WITHOUT_GPU = "The run goes on, with no GPU energy figures and no change of power limits."
+# From the first word with a slash to the last, since a path may have spaces.
+_PATHS = re.compile(r"\S*[/\\](.*[/\\])?\S*")
 _warned: "weakref.WeakKeyDictionary[Trainer, set[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -33,14 +37,17 @@ def gather(trainer: Trainer, value: Any) -> list[Any]:
 
 
 def first_problem(trainer: Trainer, problem: str | None) -> str | None:
-    """The problem of the lowest rank that has one, on every rank."""
-    return next(filter(None, gather(trainer, problem)), None)
+    """The problem of the lowest rank that has one, on every rank. Only its own rank sees the paths in it."""
+    problems = gather(trainer, problem and _PATHS.sub("...", problem))
+    problems[trainer.global_rank] = problem
+    return next(filter(None, problems), None)
 
 
 def first_users(trainer: Trainer, names: Iterable[str]) -> set[str]:
     """Those of this rank's devices that no lower rank uses, so that each device is counted once."""
-    used = gather(trainer, list(names))
-    return set(used[trainer.global_rank]).difference(*used[: trainer.global_rank])
+    own = {hashlib.sha256(name.encode()).hexdigest(): name for name in names}  # a name tells of its host
+    used = gather(trainer, list(own))
+    return {own[digest] for digest in set(own).difference(*used[: trainer.global_rank])}
 
 
 def warn_once(trainer: Trainer, message: str) -> None:
@@ -91,7 +98,7 @@ def find_gpus(trainer: Trainer, indices: Sequence[int] | None) -> JobGpus:
     found, used, mistake = JobGpus(), [], None
     try:
         found.visible = visible_gpus()
-        used = gpus_of_rank(found.visible, trainer.strategy.root_device, trainer.local_rank, indices)
+        used = gpus_of_rank(found.visible, trainer.strategy.root_device, indices)
         for gpu in used:
             gpu.joules()
     except DeviceError as error:

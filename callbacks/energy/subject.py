@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from litflock.callbacks.energy import ranks
 from litflock.callbacks.energy.control import LimitControl
 from litflock.callbacks.energy.profiles import Profile
-from litflock.callbacks.energy.tuning import Probe
+from litflock.callbacks.energy.tuning import PowerLimits, Probe
 from litflock.common.errors import UsageError
 
 
@@ -33,7 +33,7 @@ def _network_name(module: LightningModule) -> str:
 
 
 def usable_probes(
-    profile: Profile, subject: Mapping[str, Any], control: LimitControl, only_candidates: bool
+    profile: Profile, subject: Mapping[str, Any], control: LimitControl, wanted: PowerLimits
 ) -> tuple[list[Probe], dict[str, list[int]] | None]:
     """The profile's probes, and for a profile that cannot be added to, its limits. `UsageError` if it is foreign."""
     if differences := profile.differences(subject):
@@ -45,6 +45,11 @@ def usable_probes(
     limits = sorted({probe.limits[model] for probe in probes})
     if outside := [watts for watts in limits if not low <= watts <= high]:
         raise UsageError(f"it has the limit {outside[0]} W, and {model} takes {low} to {high} W")
-    if only_candidates and not (limits := [watts for watts in limits if watts in control.candidates[model]]):
-        raise UsageError("it has none of the power_limits")
+    if model in wanted if isinstance(wanted, dict) else wanted is not None:
+        if not (limits := [watts for watts in limits if watts in control.candidates[model]]):
+            raise UsageError("it has none of the power_limits")
+    elif limits[-1] > (cap := control.caps[model]):
+        if cap not in limits:  # the slowdown is relative to it
+            raise UsageError(f"it goes above the {cap} W that {model} is set to, and lacks that limit")
+        limits = [watts for watts in limits if watts <= cap]
     return probes, {model: limits}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
+from litflock.callbacks.energy.errors import DeviceError
 from litflock.callbacks.energy.objectives import Objective
 from litflock.callbacks.energy.search import Measurement, Search, undisturbed_curve
 from litflock.common.errors import UsageError
@@ -93,16 +94,18 @@ def _whole_watts(limits: Iterable[float]) -> list[int]:
     return [int(watts) for watts in values]
 
 
-def candidate_limits(ranges: Mapping[str, Sequence[int]], wanted: PowerLimits, step: int) -> dict[str, list[int]]:
-    """Each model's limits in watts: those `wanted` that fit its (lowest, highest) range, or the range in steps."""
+def candidate_limits(
+    ranges: Mapping[str, Sequence[int]], wanted: PowerLimits, step: int, caps: Mapping[str, int]
+) -> dict[str, list[int]]:
+    """Each model's limits in watts: those `wanted` that fit its (lowest, highest) range, or steps up to its cap."""
     if wanted is None:
-        return {
-            model: _in_steps(low or math.ceil(high * LOWEST_SHARE), high, step) for model, (low, high) in ranges.items()
-        }
+        return {model: _in_steps(model, low, high, step, caps[model]) for model, (low, high) in ranges.items()}
     if isinstance(wanted, dict):
         if unknown := sorted(set(wanted) - set(ranges)):
             raise UsageError(f"power_limits names {unknown[0]!r}, but the GPUs here are: {', '.join(ranges)}.")
-        return {model: candidate_limits({model: ranges[model]}, wanted.get(model), step)[model] for model in ranges}
+        return {
+            model: candidate_limits({model: ranges[model]}, wanted.get(model), step, caps)[model] for model in ranges
+        }
     fitting = {model: sorted({w for w in wanted if low <= w <= high}) for model, (low, high) in ranges.items()}
     allowed = "; ".join(f"{model} takes {low} to {high} W" for model, (low, high) in ranges.items())
     if outside := [watts for watts in wanted if not any(watts in limits for limits in fitting.values())]:
@@ -112,5 +115,9 @@ def candidate_limits(ranges: Mapping[str, Sequence[int]], wanted: PowerLimits, s
     return fitting
 
 
-def _in_steps(low: int, high: int, step: int) -> list[int]:
-    return sorted({*range(high, low, -step), low})
+def _in_steps(model: str, low: int, high: int, step: int, cap: int) -> list[int]:
+    if cap < max(low, 1):
+        raise DeviceError(f"A {model} is set to {cap} W, below every limit that the search could try.")
+    low = low or math.ceil(high * LOWEST_SHARE)
+    # Counted from the card's highest, so that cards and profiles under different caps have limits in common.
+    return sorted({min(watts, cap) for watts in (*range(high, low, -step), low)})

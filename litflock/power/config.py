@@ -43,7 +43,7 @@ class ProfileConfig(PowerCommandConfig):
     precision: str = flag("32-true", "As in Lightning, such as bf16-mixed.")
     gpu: int = flag(0, "Which of the visible GPUs.")
     batch_sizes: list[int] | int | str = flag([16, 32, 64, 128, 256], "As 16,32,64.")
-    power_limits: list[int] | int | str | None = flag(None, "Watts, as 200,250. By default the GPU's range.")
+    power_limits: list[int] | int | str | None = flag(None, "Watts, as 200,250. By default up to the one set.")
     pl_step: int = flag(25, "Watts between the limits of the GPU's range.", unless="power_limits")
     warmup_steps: int = flag(10, "Steps left out after each change.")
     profile_steps: int = flag(40, "Steps measured at each limit, at least.")

@@ -67,12 +67,16 @@ def _find_gpu(index: int, device: torch.device) -> Gpu:
         gpus = visible_gpus()
         if not 0 <= index < len(gpus):
             raise UsageError(f"--gpu is {index}, but {len(gpus)} GPUs are visible, numbered from 0.")
-        (gpu,) = gpus_of_rank(gpus, device, index, None)
+        (gpu,) = _gpu_that_trains(gpus, device)
     except DeviceError as error:
         raise UsageError(f"{error} Profiling needs one; `litflock power replay` works without.") from None
-    if device.type == "cpu":
-        warn(f"torch has no CUDA here, so the steps run on the CPU while {gpu} is measured.")
     return gpu
+
+
+def _gpu_that_trains(gpus: list[Gpu], device: torch.device) -> list[Gpu]:
+    if device.type != "cuda":
+        raise DeviceError("This torch has no CUDA, so it cannot train on a GPU.")
+    return gpus_of_rank(gpus, device, None)
 
 
 def _try_every_limit(config: ProfileConfig, size: int, device: torch.device) -> PowerLimitOptimizer:
@@ -84,7 +88,6 @@ def _try_every_limit(config: ProfileConfig, size: int, device: torch.device) -> 
         exhaustive=True,
         warmup_steps=config.warmup_steps,
         profile_steps=config.profile_steps,
-        gpu_indices=[config.gpu] if device.type == "cpu" else None,
         strict=True,
     )
     data = LightningDataModule()

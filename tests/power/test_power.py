@@ -172,7 +172,7 @@ def test_profile_measures_every_batch_size_and_limit_for_split_and_wandb(tmp_pat
     profile = stored("p/profile.json")
     assert gpu.limit == 260 and profile["idle_watts"] == pytest.approx(55, rel=0.03)
     rows = {(row["batch_size"], row["power_limit"]): row for row in profile["measurements"]}
-    assert set(rows) == {(size, watts) for size in (2, 4) for watts in (100, 200, 300)}
+    assert set(rows) == {(size, watts) for size in (2, 4) for watts in (100, 200, 260)}
     for (size, watts), row in rows.items():
         assert row["time"] == pytest.approx(0.02 * size * slowdown(watts))
         assert row["energy"] == pytest.approx(row["time"] * min(watts, 280), rel=0.04)

@@ -1,5 +1,6 @@
 """Training jobs on the stand-in GPUs. They run in processes of their own, since Zeus keeps its devices for good."""
 
+import contextlib
 import os
 import warnings
 
@@ -9,7 +10,11 @@ import torch
 from ranks import run_ranks
 from torch.utils.data import DataLoader, TensorDataset
 
-from litflock.callbacks.energy import ledger, window
+from litflock.callbacks.energy import devices, ledger, window
+from litflock.callbacks.energy import ranks as energy_ranks
+from litflock.callbacks.energy.errors import DeviceError
+from litflock.callbacks.energy.ranks import find_gpus
+from litflock.power import measuring
 
 STEP_SECONDS = 0.023
 VALIDATION_SECONDS, VALIDATION_WATTS = 0.31, 70
@@ -34,6 +39,16 @@ def plug_in():
     nvml_stand_in.load()
     Clock.now = max(gpu.clock for gpu in nvml_stand_in.gpus())
     ledger.perf_counter = window.perf_counter = Clock.read
+    energy_ranks.find_gpus = find_driven_gpus
+    measuring._gpu_that_trains = lambda gpus, device: gpus[:1]
+
+
+def find_driven_gpus(trainer, indices):
+    """The jobs compute on the CPU and drive the stand-in by hand, so each rank names the card that it stands for."""
+    if indices is None and trainer.strategy.root_device.type == "cpu":
+        with contextlib.suppress(DeviceError):
+            indices = [trainer.local_rank % len(devices.visible_gpus())]
+    return find_gpus(trainer, indices)
 
 
 def spend(indices, seconds, watts):

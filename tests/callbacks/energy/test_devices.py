@@ -77,7 +77,7 @@ def test_a_lowest_limit_of_zero_is_never_tried(tmp_path):
         fit([optimizer], batches=200)
         return [probe.limits["Stand-in"] for probe in optimizer.probes], optimizer.chosen
 
-    ((tried, chosen),), _ = on_stand_in(tmp_path, job, {"lowest": 0})
+    ((tried, chosen),), _ = on_stand_in(tmp_path, job, {"lowest": 0, "limit": 300})
     assert tried == [300, 200, 100, 75] and chosen
 
 
@@ -146,4 +146,4 @@ def test_an_amd_card_is_matched_by_its_pci_address(monkeypatch):
     seen_by_torch = SimpleNamespace(pci_domain_id=0, pci_bus_id=0xC1, pci_device_id=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: seen_by_torch)
     gpus = [devices._AmdGpu(card, index) for index, card in enumerate(cards)]
-    assert devices.gpus_of_rank(gpus, torch.device("cuda", 0), 0, None) == [gpus[1]]
+    assert devices.gpus_of_rank(gpus, torch.device("cuda", 0), None) == [gpus[1]]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nvml_stand_in
 import pytest
-from energy_jobs import SLOWDOWN, STEP_SECONDS, Job, fit, on_stand_in
+from energy_jobs import STEP_SECONDS, Job, fit, on_stand_in, slowdown
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from litflock.callbacks import EnergyMonitor, PowerLimitOptimizer
@@ -19,7 +19,7 @@ def assert_true_to_the_curve(optimizer, gpus=1, batches_per_step=1, tolerance=0.
     assert optimizer.probes
     for probe in optimizer.probes:
         watts = probe.limits["Stand-in"]
-        assert probe.time == pytest.approx(batches_per_step * STEP_SECONDS * SLOWDOWN[watts])
+        assert probe.time == pytest.approx(batches_per_step * STEP_SECONDS * slowdown(watts))
         assert probe.energy / probe.time == pytest.approx(gpus * min(watts, 280), rel=tolerance)
 
 
@@ -29,9 +29,9 @@ def test_finds_the_best_limit_in_few_probes_and_restores_the_old_one(tmp_path):
         trainer = fit([optimizer])
         assert optimizer.chosen == BEST and len(optimizer.probes) <= 4 and not trainer.said
         assert_true_to_the_curve(optimizer)
-        assert optimizer.summary.startswith("Power limit: 200 W on Stand-in") and "+8.0% time" in optimizer.summary
+        assert optimizer.summary.startswith("Power limit: 200 W on Stand-in") and "+6.9% time" in optimizer.summary
         limits = trainer.logger.series("power/limit_watts")
-        assert (limits[0], limits[-1]) == (300, 200)
+        assert (limits[0], limits[-1]) == (260, 200)
         assert pickle.loads(pickle.dumps(optimizer)).chosen == BEST
 
     _, (gpu,) = on_stand_in(tmp_path, job)
@@ -62,7 +62,7 @@ def test_objectives_candidates_and_selectors(tmp_path):
             assert optimizer.chosen == {"Stand-in": best}, settings
             assert probes in (None, len(optimizer.probes)), settings
 
-    on_stand_in(tmp_path, job)
+    on_stand_in(tmp_path, job, {"limit": 300})
 
 
 def test_short_epochs_validation_and_accumulation_leave_probes_true(tmp_path):
@@ -101,7 +101,7 @@ def test_resumes_in_mid_search(tmp_path):
         fit([whole])
         assert second.probes[: len(first.probes)] == first.probes
         assert [probe.limits for probe in second.probes] == [probe.limits for probe in whole.probes]
-        assert second.chosen == BEST and 300 not in trainer.logger.series("power/limit_watts")
+        assert second.chosen == BEST and 260 not in trainer.logger.series("power/limit_watts")
 
     on_stand_in(tmp_path, job)
 
@@ -153,7 +153,7 @@ def test_a_profile_spares_the_next_run_its_probes_unless_it_is_foreign(tmp_path)
         path = Path("new/profile.json")
         fit([PowerLimitOptimizer(**QUICK, profile_path=path)], batches=170)
         saved = path.read_text()
-        assert _PowerLimitMeasurementList.parse_raw(saved).measurements[0].power_limit == 300
+        assert _PowerLimitMeasurementList.parse_raw(saved).measurements[0].power_limit == 260
         trainer = fit([PowerLimitOptimizer(profile_path=path)], batches=2)
         assert set(trainer.logger.series("power/limit_watts")) == {200} and not trainer.said
 
@@ -164,7 +164,7 @@ def test_a_profile_spares_the_next_run_its_probes_unless_it_is_foreign(tmp_path)
         ]:
             trainer = fit([PowerLimitOptimizer(**QUICK, profile_path=path)], batches=40, **options)
             (warning,) = trainer.said
-            assert word in warning and trainer.logger.series("power/limit_watts")[0] == 300
+            assert word in warning and trainer.logger.series("power/limit_watts")[0] == 260
         nvml_stand_in.gpus()[0].name = b"Another"
         with pytest.raises(UsageError, match="gpus is"):
             fit([PowerLimitOptimizer(profile_path=path, strict=True)])
@@ -186,7 +186,7 @@ def test_loads_the_file_of_zeus_and_leaves_it_alone(tmp_path):
         (warning,) = fit([PowerLimitOptimizer(profile_path=path)], batches=1).said
         assert "700 W" in warning
 
-    on_stand_in(tmp_path, job)
+    on_stand_in(tmp_path, job, {"limit": 300})
 
 
 @pytest.mark.parametrize(
