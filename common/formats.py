@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,17 +31,21 @@ def parse_json(path: str | os.PathLike[str], what: str) -> Any:
 def read_json(path: str | os.PathLike[str], what: str, *, version: int) -> dict[str, Any]:
     """Read a file of `write_json` whose format is `version` or older."""
     content = parse_json(path, what)
-    check_version(content, f"{what} {path}", version=version)
+    content["format_version"] = check_version(content, f"{what} {path}", version=version)
     return content
 
 
-def check_version(content: Any, what: str, *, version: int) -> None:
-    """Refuse stored content that has no `format_version`, or one newer than `version`."""
+def check_version(content: Any, what: str, *, version: int) -> int:
+    """The `format_version` of stored content. Refuses content that has none, or one newer than `version`."""
     found = content.get("format_version") if isinstance(content, Mapping) else None
-    if not isinstance(found, int):
+    if found is None:
         raise UsageError(f"The {what} has no format_version, so litflock did not write it. Check the path.")
-    if found > version:
+    # People and other tools write 1 as 1.0 or "1".
+    if not (whole := re.fullmatch(r"(\d{1,9})(\.0*)?", str(found).strip())):
+        raise UsageError(f"The {what} has the format_version {found!r:.40}. Write a whole number, such as {version}.")
+    if (found := int(whole[1])) > version:
         raise UsageError(f"The {what} has format {found}, but this litflock reads up to {version}. Upgrade litflock.")
+    return found
 
 
 def write_csv(path: str | os.PathLike[str], rows: Sequence[Mapping[str, Any]]) -> None:

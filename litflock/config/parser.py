@@ -80,10 +80,8 @@ class CommandParser(ArgumentParser):
         for head, _, inner in (name.partition(".") for name in settings if "." in name):
             if not isinstance(whole := settings.get(head) or {}, dict) or inner in whole:
                 raise UsageError(f"The {what} {path} sets both {head} and {head}.{inner}. Put all under `{head}:`.")
-        version = str(settings.get("format_version") or CONFIG_VERSION)
-        if not version.isdecimal():
-            raise UsageError(f"The {what} {path} has the format_version {version!r}. Write {CONFIG_VERSION}.")
-        check_version({"format_version": int(version)}, f"{what} {path}", version=CONFIG_VERSION)
+        version = settings.get("format_version") or CONFIG_VERSION
+        check_version({"format_version": version}, f"{what} {path}", version=CONFIG_VERSION)
         return {name: value for name, value in settings.items() if name not in ("format_version", "description")}
 
     def text_names(self) -> set[str]:
