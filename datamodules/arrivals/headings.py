@@ -47,3 +47,7 @@ def read_heading(text: str) -> Heading | None:
         names_gaps=names_gaps,
         names_times=not names_gaps and bool(first("timestamps?") or (first(_TIME) and first("arrivals?|arrived"))),
     )
+
+
+def is_unit(text: str) -> bool:
+    return any(re.fullmatch(f"(in )?({pattern})", text.strip().lower()) for pattern in _SECONDS_PER_UNIT)

@@ -11,6 +11,7 @@ from typing import Any
 from litflock.common.errors import UsageError
 from litflock.common.text import read_text
 from litflock.datamodules.arrivals.headings import Heading, read_heading
+from litflock.datamodules.arrivals.tables import check_for_row_numbers, trace_column
 
 MAX_TRACE_BYTES = 64 * 2**20
 MAX_GAP_SECONDS = 86_400
@@ -25,7 +26,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def read_trace(path: str | os.PathLike[str]) -> list[float]:
-    """Read gaps in seconds from a JSON list, or from a file with one number a line.
+    """Read gaps in seconds from a JSON list, from a file with one number a line, or from a table's column.
 
     A heading such as `gap_ms` gives another unit, and one such as `arrival_time_s` marks times of arrival.
     """
@@ -66,15 +67,20 @@ def _checked(entries: Iterable[tuple[str, Any]], name: str) -> list[float]:
 
 def _from_lines(text: str, name: str) -> list[float]:
     lines = text.split("\n")
-    cells = [(number, cell) for number, line in enumerate(lines, 1) if (cell := _cell(line))]
+    rows = [(number, row) for number, line in enumerate(lines, 1) if _cell(row := _row(line))]
+    cells = [(number, _cell(cell)) for number, cell in trace_column(rows, name)]
+    # `diff` leaves the first gap empty.
+    cells = [entry for index, entry in enumerate(cells) if entry[1] or index != 1]
     heading = read_heading(cells[0][1]) if cells else None
     if not (heading and heading.units):
         _check_comments(lines[: cells[0][0]] if cells else [], name)
     if heading is None:
+        check_for_row_numbers(cells, name)
         return _unless_rising(_checked(_numbers(cells), name), name, _RISING_VALUES)
     title = cells.pop(0)[1]
     if heading.foreign_unit or len(heading.units) > 1 or not (heading.units or _is_in_seconds(heading, title)):
         raise UsageError(f"{name} has the heading {title!r:.60}, which names no single unit of time. {_HEADINGS}")
+    check_for_row_numbers(cells, name)
     (unit,) = heading.units or [1.0]
     entries = _differences(_numbers(cells), name) if heading.names_times else _numbers(cells)
     gaps = _checked([(place, value * unit if isinstance(value, float) else value) for place, value in entries], name)
@@ -122,9 +128,13 @@ def _numbers(numbered: list[tuple[int, str]]) -> list[tuple[str, Any]]:
     return [(place, _number(cell)) for place, cell in cells]
 
 
-def _cell(line: str) -> str:
-    """A line without its comment, and without the quotes and empty columns of a spreadsheet."""
-    return _COMMENT.sub("", line).strip().rstrip(",;\t \x1a").strip("\"'\ufeff").strip().replace("−", "-")
+def _row(line: str) -> str:
+    """A line without its comment, and without a spreadsheet's empty columns at its end."""
+    return _COMMENT.sub("", line).rstrip(",;\t \x1a")
+
+
+def _cell(text: str) -> str:
+    return text.strip().strip("\"'\ufeff").strip().replace("−", "-")
 
 
 def _number(cell: str) -> float | str:

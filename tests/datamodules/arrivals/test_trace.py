@@ -50,6 +50,24 @@ def test_times_of_arrival_become_gaps(text):
     assert trace_of(text) == [0.5, 1.5]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",gap_ms\n0,12\n1,5\n2,7\n",
+        "id,gap_ms\n1,12\n2,5\n3,7\n",
+        '"","gap_ms"\n"1",12\n"2",5\n"3",7\n',
+        "gap_ms,latency_ms\n12,300\n5,31\n7,\n",
+        "\tgap_ms\n0\t12\n1\t5\n2\t7\n",
+        "Gap (s);p99\n0,012;1\n0,005;2\n0,007;3\n",
+        "id, arrival_time_ms\n0, 100\n1, 112\n2, 117\n3, 124\n",
+        ",arrival_time_ms,gap_ms\n0,100,\n1,112,12.0\n2,117,5.0\n3,124,7.0\n",
+        "Gap, s\n0,012\n0,005\n0,007\n",
+    ],
+)
+def test_a_table_gives_the_column_that_its_heading_names(text):
+    assert trace_of(text) == pytest.approx([0.012, 0.005, 0.007])
+
+
 def test_rising_gaps_need_a_heading_that_says_so():
     assert trace_of("gap\n" + "\n".join(map(str, range(10)))) == list(range(10))
 
@@ -84,6 +102,12 @@ def test_rising_gaps_need_a_heading_that_says_so():
         ("arrival_time_s\n1\nsoon", "'soon' at line 3"),
         ("1,500\n2", "'1,500' at line 1"),
         ("0.1,0.2", "not a number"),
+        ("0,12\n1,5\n2,7", "row numbers"),
+        ("gap_ms\n1,12\n2,5\n3,7", "row numbers"),
+        ("id, gap_ms\n1,12\n5,5", "may be decimal or not"),
+        ("id,latency_ms\n1,12", "no single one names the gaps"),
+        ("id,gap_ms\n1,12,5", "line 2, which does not fit"),
+        ("id,gap_ms\n1,12\n2,\n3,7", "line 3, which is not a number"),
         ("inf", "over a day"),
         (f"[{10**400}]", "over a day"),
         ("1766646000.5", "not timestamps"),
