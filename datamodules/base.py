@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from litflock.common.errors import UsageError
 from litflock.common.lightning import PortableDataModule
 from litflock.datamodules.batches import LabelledImages, collate
+from litflock.datamodules.folders.tree import holds_class_folders
 from litflock.datamodules.sharding import evaluation_sampler
 
 DEFAULT_DATA_DIR = "data"
@@ -57,6 +58,7 @@ class ImageDataModule(PortableDataModule):
         if not 0 <= val_split < 1:
             raise UsageError(f"val_split is a share of the training set, from 0 to below 1, not {val_split}. Try 0.1.")
         self.data_dir = Path(DEFAULT_DATA_DIR if data_dir is None else data_dir).expanduser()
+        self._named_folder = data_dir is not None
         self.batch_size, self.eval_batch_size, self.num_workers = batch_size, eval_batch_size, num_workers
         self.val_split, self.seed, self.drop_last = val_split, seed, drop_last
         self._splits: tuple[LabelledImages, LabelledImages, LabelledImages] | None = None
@@ -111,6 +113,15 @@ class ImageDataModule(PortableDataModule):
 
     def _evaluation_batch_size(self) -> int:
         return self.eval_batch_size or max(self.batch_size, SMALL_EVAL_BATCH if self.image_size <= SMALL_IMAGE else 1)
+
+    def _refuse_a_tree(self, title: str, *places: Path) -> None:
+        """Call before a download: whoever names a tree of images means those images."""
+        for folder in (self.data_dir, *places) if self._named_folder else ():
+            if holds_class_folders(folder):
+                raise UsageError(
+                    f"{folder} holds a folder of images per class, and not {title}'s own files. To train on those "
+                    f"images, use `--dataset folder`, or ImageNetDataModule. To get {title}, name another data_dir."
+                )
 
     def _loaded(self) -> tuple[LabelledImages, LabelledImages, LabelledImages]:
         if self._splits is None:

@@ -84,6 +84,7 @@ class _CIFARDataModule(ImageDataModule):
         # An incomplete folder comes last: reading it says which file it lacks.
         if found := whole or archives or [path for path in near if present[path]]:
             return found[0]
+        self._refuse_a_tree(self.layout.source.title, *near)
         fetch(self.layout.source, self.data_dir, allowed=self.download, advice=", or set data_dir to where it is")
         return self.data_dir / next(iter(self.layout.source.files))
 

@@ -53,7 +53,7 @@ class FashionMNISTDataModule(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data_dir, batch_size, num_workers, **kwargs)
-        self.download, self._use_system_copy = download, data_dir is None
+        self.download = download
 
     def prepare_data(self) -> None:
         self._files()
@@ -64,11 +64,12 @@ class FashionMNISTDataModule(ImageDataModule):
 
     def _files(self) -> list[Path]:
         """Training images and labels, then test images and labels."""
-        folders = [self.data_dir / name for name in SUBFOLDERS] + [SYSTEM_COPY] * self._use_system_copy
+        folders = [self.data_dir / name for name in SUBFOLDERS] + [SYSTEM_COPY] * (not self._named_folder)
         for folder in folders:
             found = [path for name in SOURCE.files if (path := _find(folder, name))]
             if len(found) == len(SOURCE.files):
                 return found
+        self._refuse_a_tree(SOURCE.title, *folders)
         fetch(SOURCE, self.data_dir, allowed=self.download, advice=", or set data_dir to where they are")
         return [self.data_dir / name for name in SOURCE.files]
 

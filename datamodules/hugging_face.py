@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, default_collate
 from torchvision.transforms.functional import to_tensor
 
 from litflock.common.errors import UsageError
+from litflock.datamodules.folders.decoding import usual_white
 
 
 def is_hugging_face(dataset: Any) -> bool:
@@ -46,7 +48,7 @@ def _stacked(name: str, values: list[Any]) -> Any:
     first = values[0]
     try:
         if isinstance(first, Image.Image):
-            return torch.stack([to_tensor(image) for image in values])
+            return torch.stack([_pixels(image) for image in values])
         if isinstance(first, float | list) and _holds_numbers(first):
             return torch.tensor(values)
         return values if isinstance(first, list) and first and isinstance(first[0], str) else default_collate(values)
@@ -55,6 +57,18 @@ def _stacked(name: str, values: list[Any]) -> Any:
             f"Cannot stack the column {name!r} into a batch ({str(error).rstrip('.')}). "
             "Make its values alike, leave it out with `columns=`, or pass a `collate_fn`."
         ) from None
+
+
+def _pixels(image: Image.Image) -> torch.Tensor:
+    """Floats from 0 for black to 1 for white. An image of floats stays as it is."""
+    if image.mode.startswith("I"):
+        values = np.asarray(image)
+        if image.mode == "I" and usual_white(values) is None:
+            raise ValueError(f"an image has 32-bit pixels from {values.min()} to {values.max()}, on an unknown scale")
+        return torch.from_numpy(values.astype(np.float32))[None] / 65535
+    if image.mode not in ("1", "L", "LA", "RGB", "RGBA", "F"):  # indices into a palette, or other colours
+        image = image.convert("RGBA").convert("RGB")
+    return to_tensor(image)
 
 
 def _holds_numbers(value: Any) -> bool:

@@ -20,7 +20,7 @@ from litflock.datamodules.batches import LabelledImages
 from litflock.datamodules.download import Source, fetch
 from litflock.datamodules.folders.dataset import FolderImages, Preparation
 from litflock.datamodules.folders.decoding import MAX_PIXELS, PixelRange, without_bad_images
-from litflock.datamodules.folders.tree import Listing, Tree, find_tree
+from litflock.datamodules.folders.tree import Listing, Tree, find_nested_tree, find_tree
 
 KAGGLE_NESTING = "ILSVRC/Data/CLS-LOC"
 IMAGENET_NESTINGS = (
@@ -87,7 +87,7 @@ class ImageNetDataModule(ImageDataModule):
             raise UsageError(f"min_crop_area is a share of the image, above 0 and up to 1, not {min_crop_area}.")
         if on_bad_image not in ("error", "skip"):
             raise UsageError(f"on_bad_image must be 'error' or 'skip', not {on_bad_image!r}.")
-        self.image_size, self.on_bad_image, self._named_folder = image_size, on_bad_image, data_dir is not None
+        self.image_size, self.on_bad_image = image_size, on_bad_image
         self.class_depth = None if class_depth is None else checked_integer("class_depth", class_depth, 1)
         self._preparation = Preparation(
             size=image_size,
@@ -133,6 +133,13 @@ class ImageNetDataModule(ImageDataModule):
         if not self.data_dir.is_dir():
             raise UsageError(f"There is no folder {self.data_dir}. Set data_dir to the one that holds train and val.")
         if tree := find_tree(self.data_dir, IMAGENET_NESTINGS):
+            return tree
+        # `class_depth` with `val_split` says where the classes are, counted from `data_dir`.
+        if (
+            self._named_folder
+            and not (self.class_depth and self.val_split)
+            and (tree := find_nested_tree(self.data_dir))
+        ):
             return tree
         if self.val_split and self._named_folder:
             return Tree(self.data_dir, self.data_dir, None)
@@ -183,6 +190,7 @@ class ImagenetteDataModule(ImageNetDataModule):
         if tree := find_tree(self.data_dir, (*(archive.stem for archive in archives), "imagenette")):
             return tree
         if not any(archive.is_file() for archive in archives):
+            self._refuse_a_tree(sources[0].title)
             fetch(sources[0], self.data_dir, allowed=self.download, advice=", or set data_dir to where it is")
         return self._unpacked(next(archive for archive in archives if archive.is_file()))
 

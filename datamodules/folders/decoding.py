@@ -57,6 +57,13 @@ def read_image(
     raise UsageError(f"Cannot use the image {path}: {cause}. Replace or remove it, or set on_bad_image='skip'.")
 
 
+def usual_white(values: np.ndarray) -> int | None:
+    """The value for white in an image of over 8 bits, or None if its pixels are on no usual scale."""
+    darkest, brightest = float(values.min()), float(values.max())
+    white = 2**16 if values.dtype.kind != "f" else 1 if brightest <= 1 else 256
+    return white if darkest >= 0 and (brightest == 0 or white * MIN_BRIGHTNESS <= brightest <= white) else None
+
+
 def without_bad_images(listing: Listing, max_pixels: int, pixel_range: PixelRange | None = None) -> Listing:
     """Try every image now, so that lengths, shards and accuracies count the same images throughout the run."""
 
@@ -100,12 +107,11 @@ def _eight_bits(image: Image.Image, pixel_range: PixelRange | None, path: Path) 
     """Pillow would clip the values at 255. Stretching each image to its own range would lose how bright it is."""
     values = np.asarray(image)
     if pixel_range is None:
-        darkest, brightest = float(values.min()), float(values.max())
-        white = 2**16 if image.mode != "F" else 1 if brightest <= 1 else 256
-        if not (darkest >= 0 and (brightest == 0 or white * MIN_BRIGHTNESS <= brightest <= white)):
+        if (white := usual_white(values)) is None:
             raise PixelRangeError(
-                f"The image {path} has {8 * values.itemsize}-bit pixels from {darkest:g} to {brightest:g}, and would "
-                "lose its picture in 8 bits. Set pixel_range to the values for black and white, such as [0, 4095]."
+                f"The image {path} has {8 * values.itemsize}-bit pixels from {values.min():g} to {values.max():g}, and "
+                "would lose its picture in 8 bits. Set pixel_range to the values for black and white, "
+                "such as [0, 4095]."
             )
         pixel_range = 0, white
     low, high = pixel_range

@@ -11,12 +11,14 @@ import numpy as np
 
 from litflock.common.errors import UsageError
 from litflock.datamodules.folders.flat_labels import flat_labels
-from litflock.datamodules.folders.index import list_images, subfolders
+from litflock.datamodules.folders.index import IMAGE_SUFFIXES, list_images, subfolders
 from litflock.datamodules.folders.levels import doubt_about
 
 log = logging.getLogger("lightning.pytorch.litflock")
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test")
+#: The splits are looked for this many levels below `data_dir`, while a level has at most so many folders.
+MAX_NESTING, MAX_SIBLINGS = 3, 8
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,39 @@ def find_tree(data_dir: Path, nestings: tuple[str, ...]) -> Tree | None:
         if root.is_dir() and (train := _child(root, TRAIN_NAMES)):
             return Tree(data_dir, train, _child(root, VAL_NAMES))
     return None
+
+
+def find_nested_tree(data_dir: Path) -> Tree | None:
+    """The tree that lies further down, as an unpacked archive leaves it. Its splits must never pass for classes."""
+    level = [data_dir]
+    for _ in range(MAX_NESTING):
+        level = [folder / name for folder in level for name in subfolders(folder)]
+        if len(level) > MAX_SIBLINGS:
+            return None
+        trees = [
+            Tree(data_dir, train, _child(root, VAL_NAMES)) for root in level if (train := _child(root, TRAIN_NAMES))
+        ]
+        # Among classes, a lone `train` may well be a kind of vehicle.
+        trees = [tree for tree in trees if tree.val or (len(level) == 1 and subfolders(tree.train))]
+        if len(trees) > 1:
+            raise UsageError(
+                f"{data_dir} has several training folders, such as {trees[0].train} and {trees[1].train}. "
+                "Set data_dir to the parent of the one that you mean, with a folder per class in it."
+            )
+        if trees:
+            return trees[0]
+    return None
+
+
+def holds_class_folders(data_dir: Path) -> bool:
+    """Whether this is a tree of images itself, and not merely a place for data sets."""
+    if not data_dir.is_dir() or not os.access(data_dir, os.R_OK):
+        return False
+    root = _child(data_dir, TRAIN_NAMES) or data_dir
+    folders = [path for path in sorted(root.glob("[!._]*")) if path.is_dir()][:MAX_SIBLINGS]
+    return len(folders) > 1 and all(
+        any(path.name.lower().endswith(IMAGE_SUFFIXES) for path in folder.glob("*")) for folder in folders
+    )
 
 
 def _child(root: Path, names: tuple[str, ...]) -> Path | None:

@@ -8,7 +8,13 @@ from image_files import picture
 from PIL import Image
 
 from litflock.common.errors import UsageError
-from litflock.datamodules import DirichletDataModule, ImageNetDataModule
+from litflock.datamodules import (
+    CIFAR10DataModule,
+    CIFAR100DataModule,
+    DirichletDataModule,
+    FashionMNISTDataModule,
+    ImageNetDataModule,
+)
 
 
 def put(*folders):
@@ -37,13 +43,15 @@ def test_tiny_imagenet_as_it_unpacks(data_dir):
     ("folders", "doubt"),
     [
         (in_both("images"), "only one"),
-        (in_both("images/cat", "images/dog"), "all images lie in folders below them"),
-        (["archive/train/cat", "archive/val/cat"], "all images lie in folders below them"),
+        (in_both("images/cat", "images/dog"), "images lie in folders below them"),
+        (["archive/cat", "archive/dog"], "images lie in folders below them"),
         (["seg_train/cat", "seg_test/cat"], "splits of a data set"),
         (in_both("images", "masks"), "images and their annotations"),
-        (in_both("a/abbey", "a/alley", "b/barn"), "all images lie in folders below them"),
+        (in_both("a/abbey", "a/alley", "b/barn"), "images lie in folders below them"),
         (["oslo/cat", "oslo/dog", "bergen/cat", "bergen/dog"], "the same folders, such as cat"),
         (in_both("birds/owl", "birds/tit", "fish/cod"), "validation folder has the same folders"),
+        ([*in_both("birds/owl", "birds/tit", "fish/cod"), "train/birds"], "validation folder has the same folders"),
+        (["train/birds/owl", "train/birds/tit", "train/fish/cod"], "most images lie in folders below them"),
     ],
 )
 def test_another_level_is_refused(folders, doubt):
@@ -74,3 +82,27 @@ def test_a_wrong_pixel_range_is_no_reason_to_skip_an_image():
         ImageNetDataModule("set", on_bad_image="skip").setup()
     data = ImageNetDataModule("set", on_bad_image="skip", pixel_range=[0, 255], image_size=8)
     assert data.val_dataset[1][0][0].unique().item() == pytest.approx((1 - 0.485) / 0.229)
+
+
+@pytest.mark.parametrize("val_split", [0, 0.5])
+@pytest.mark.parametrize("nesting", ["images", "archive/pets/images"])
+def test_splits_further_down_are_found_and_never_taken_for_classes(nesting, val_split):
+    put(*(f"{nesting}/{folder}" for folder in in_both("cat", "dog")))
+    data = ImageNetDataModule("set", val_split=val_split)
+    assert data.classes == ["cat", "dog"] and data.test_dataset.listing.root == Path("set", nesting, "val").absolute()
+
+
+def test_splits_within_each_class_are_refused():
+    put("cat/train", "cat/val", "dog/train", "dog/val")
+    with pytest.raises(UsageError, match="several training folders"):
+        ImageNetDataModule("set", val_split=0.5).prepare_data()
+
+
+@pytest.mark.parametrize("kind", [CIFAR10DataModule, CIFAR100DataModule, FashionMNISTDataModule])
+@pytest.mark.parametrize("folders", [in_both("cat", "dog"), ["cat", "dog"]])
+def test_a_named_set_on_a_tree_of_images_points_to_folder(kind, folders):
+    put(*folders)
+    with pytest.raises(UsageError, match="--dataset folder"):
+        kind("set", download=False).prepare_data()
+    with pytest.raises(UsageError, match="was not downloaded"):  # a place that holds other sets
+        kind(".", download=False).prepare_data()
