@@ -3,7 +3,7 @@
 import re
 
 NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?|\d{1,18}/[1-9]\d{0,17}")
-_SEPARATORS = re.compile(r"->|--|[\s,;|\"'()\[\]]+")
+_SEPARATORS = re.compile(r"<->|->|--|[\s,;|\"'()\[\]]+")
 #: A line's number, and its text.
 Line = tuple[int, str]
 

@@ -17,17 +17,17 @@ _WEIGHTS = re.compile(r"weight|\b(w|cost|value|strength|capacity|bandwidth|laten
 _REMARKS = re.compile(r"\b(id|index|key|label|name|year|date|since|remarks?|notes?|comments?)\b")
 _IS_ONE_WAY = {"directed": True, "undirected": False, "mutual": False, "both": False}
 _YES_OR_NO = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_ARROW = re.compile(r"\W*[\d.eE+]+\W*->")
+_ARROW = re.compile(r"\W*[\d.eE+]+\W*(?<!<)->")
 
 
 def names_ends(heading: str) -> bool:
-    return _end_columns(_column_names(heading)) is not None
+    return end_columns(column_names(heading)) is not None
 
 
 def read_edges(preamble: str, heading: str, lines: list[Line], path: Path, nodes: int) -> csr_array:
     """`preamble` is all the text above the edges, and `heading` its last line that is no comment."""
-    names = _column_names(heading)
-    ends, has_columns = _end_columns(names), len(names) > 2 or len(cells_of(heading)) > 2
+    names = column_names(heading)
+    ends, has_columns = end_columns(names), len(names) > 2 or len(cells_of(heading)) > 2
     edges, directions = [], []
     for number, line in lines:
         place = f"Line {number} of the edge list {path} is {line.strip()[:40]!r}"
@@ -46,10 +46,26 @@ def read_edges(preamble: str, heading: str, lines: list[Line], path: Path, nodes
                 f"line, as in '0 1' or '0 -> 1'. For your own weights, write a {nodes} x {nodes} matrix."
             )
         others = [(names[at] if at < len(names) else "", cell) for at, cell in enumerate(columns) if at not in used]
-        _refuse_weights(others[1:] if names[:1] == [""] and 0 not in used else others, place, nodes)
+        refuse_weights(others[1:] if names[:1] == [""] and 0 not in used else others, place, nodes)
         edges.append([float(cell) for cell in pair])
-        directions.append(True if _ARROW.match(line) else _direction(others, place))
-    if True in directions and None in directions and not any(_ARROW.match(line) for _, line in lines):
+        directions.append(True if _ARROW.match(line) else direction_of(others, place))
+    return linked(
+        edges, directions, preamble, lines, path, nodes, has_arrows=any(_ARROW.match(line) for _, line in lines)
+    )
+
+
+def linked(
+    edges: list[list[float]],
+    directions: list[bool | None],
+    preamble: str,
+    lines: list[Line],
+    path: Path,
+    nodes: int,
+    *,
+    has_arrows: bool,
+) -> csr_array:
+    """The graph, from each line's edge and whether that line says that it runs one way."""
+    if True in directions and None in directions and not has_arrows:
         raise UsageError(
             f"Line {lines[directions.index(None)][0]} of the edge list {path} does not give its direction, "
             "as other lines do. Write Directed or Undirected there."
@@ -70,16 +86,16 @@ def _columns(line: str, heading: str) -> list[str]:
         return []
 
 
-def _column_names(heading: str) -> list[str]:
+def column_names(heading: str) -> list[str]:
     return [name.lower().replace("_", " ") for name in _columns(heading, heading)]
 
 
-def _end_columns(names: list[str]) -> tuple[int, int] | None:
+def end_columns(names: list[str]) -> tuple[int, int] | None:
     sources, targets = ([at for at, name in enumerate(names) if name in ends] for ends in (_SOURCES, _TARGETS))
     return (sources[0], targets[0]) if sources and targets else None
 
 
-def _refuse_weights(others: list[tuple[str, str]], place: str, nodes: int) -> None:
+def refuse_weights(others: list[tuple[str, str]], place: str, nodes: int) -> None:
     """Gephi gives every edge of a graph without weights the weight 1."""
     for name, cell in others:
         is_number = NUMBER.fullmatch(cell.replace(",", ".").rstrip("% "))
@@ -91,7 +107,7 @@ def _refuse_weights(others: list[tuple[str, str]], place: str, nodes: int) -> No
             )
 
 
-def _direction(others: list[tuple[str, str]], place: str) -> bool | None:
+def direction_of(others: list[tuple[str, str]], place: str) -> bool | None:
     """Whether the edge runs one way, if a column says so."""
     for name, cell in others:
         known = _IS_ONE_WAY | _YES_OR_NO if name in ("directed", "is directed") else _IS_ONE_WAY

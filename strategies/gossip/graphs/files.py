@@ -12,21 +12,25 @@ from litflock.common.errors import UsageError
 from litflock.common.text import read_text
 from litflock.strategies.gossip.graphs.cells import NUMBER, Line, cells_of, is_whole
 from litflock.strategies.gossip.graphs.edge_lists import names_ends, read_edges
+from litflock.strategies.gossip.graphs.named_nodes import has_named_nodes, read_named_edges
 from litflock.strategies.gossip.graphs.own import from_matrix, from_table
 
 MAX_BYTES = 16 * 2**20
 # Comments (but not a spreadsheet's error cells), code fences, networkx's empty edge data and unseen marks.
 _IGNORED = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*|```.*|\{\}|[\ufeff\u200b\x1a]")
+# `0-1` and `0 - 1`, but not `0 -1`, which names a negative node.
+_DASHED_PAIR = re.compile(r"^[^\w\n.-]*(\d+)([-–—]|[^\S\n]+[-–—][^\S\n]+)(\d+)[^\w\n]*$", re.MULTILINE)
 
 
 def read_graph(path: Path, nodes: int) -> csr_array:
     if path.suffix.lower() == ".npy":
         return from_table(_read_array(path), nodes)
     text = read_text(path, "edge list", MAX_BYTES)
-    lines = [(number, line) for number, line in enumerate(_IGNORED.sub("", text).split("\n"), 1) if cells_of(line)]
+    plain = _DASHED_PAIR.sub(r"\1 \3", _IGNORED.sub("", text))
+    lines = [(number, line) for number, line in enumerate(plain.split("\n"), 1) if cells_of(line)]
     start = next((index for index, (_, line) in enumerate(lines) if not _is_heading(line)), None)
-    if start is None:
-        raise UsageError(f"The edge list {path} has no edges. Write two node numbers on each line, as in '0 1'.")
+    if start is None or has_named_nodes(lines):
+        return read_named_edges(text, lines, path, nodes)
     heading = lines[start - 1][1] if start else ""
     if named := [index for index in range(start) if names_ends(lines[index][1])]:
         # Below the columns' names, a line with a number in it is an edge, however it is mistyped.

@@ -1,6 +1,9 @@
 """A user's own graph: a networkx graph, a mixing matrix or a list of edges."""
 
+import re
+import unicodedata
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import networkx as nx
@@ -40,6 +43,8 @@ def from_table(table: Any, nodes: int) -> csr_array:
         values = np.array(None)
     if values.shape == (0,):
         return from_edges(values.reshape(0, 2), nodes)
+    if values.dtype.kind == "U" and values.shape[1:] == (2,):
+        return from_edges(np.array(numbered_names(values.tolist(), nodes, "The edge list")), nodes)
     if values.ndim != 2 or values.dtype.kind not in "biuf" or values.shape[1] not in (2, len(values)):
         raise UsageError(
             f"Cannot read this {type(table).__name__} as a graph. Give a name, a networkx graph, a file, "
@@ -60,6 +65,23 @@ def from_edges(edges: np.ndarray, nodes: int, *, directed: bool = False) -> csr_
             f"The edge list names node {wrong[0]:g}, but the run has {nodes} nodes. Number them 0 to {nodes - 1}."
         )
     return (equal_shares if directed else metropolis_hastings)(edges, nodes)
+
+
+def numbered_names(pairs: Sequence[Sequence[str]], nodes: int, what: str) -> list[list[float]]:
+    """Names count in the order in which they first appear, as in networkx, unless they differ only in a number."""
+    names = list(dict.fromkeys(folded(name) for pair in pairs for name in pair))
+    if len(names) != nodes:
+        shown = ", ".join(name[:30] for name in names[:20]) + ", ..." * (len(names) > 20)
+        raise UsageError(f"{what} names {len(names)} nodes ({shown}), but the run has {nodes}. Check their spelling.")
+    if len({re.sub(r"\d+", "0", name) for name in names}) == 1:
+        names.sort(key=lambda name: [float(digits) for digits in re.findall(r"\d+", name)])
+    numbers = {name: number for number, name in enumerate(names)}
+    return [[numbers[folded(name)] for name in pair] for pair in pairs]
+
+
+def folded(name: str) -> str:
+    """A node's name without regard to capitals and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def from_matrix(values: Any, nodes: int) -> csr_array:
