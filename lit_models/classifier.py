@@ -9,9 +9,11 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from typing_extensions import Self
 
 from litflock.common.errors import UsageError
 from litflock.common.lightning import PortableModule
+from litflock.lit_models import own_code
 from litflock.lit_models.networks import build_network
 from litflock.lit_models.optimizers import named_optimizer
 from litflock.lit_models.schedules import SCHEDULES, check_warmup, named_scheduler
@@ -26,7 +28,8 @@ class ImageClassifier(PortableModule):
     Linear(in_features=512, out_features=10, bias=True)
     >>> own = ImageClassifier(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), lr=0.01)
 
-    A checkpoint holds no code, so `load_from_checkpoint` needs `network=` again for a network of your own.
+    A checkpoint holds no code, so `load_from_checkpoint` needs `network=` again for a network of your own. To
+    train on, it also needs your own optimizer or scheduler, unless that is one of torch's with plain keywords.
 
     Args:
         network: An `nn.Module`, or a name: `lenet5`, `resnet20`, `vgg11-slim` or any torchvision classifier.
@@ -101,6 +104,16 @@ class ImageClassifier(PortableModule):
         self.scores = Scores()
         #: Accuracy per class in the latest validation or test (its first loader). NaN for a class with no image.
         self.class_accuracy: list[float] = []
+        self._own_in_checkpoint: dict[str, Any] = {}
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """As in Lightning. An optimizer or scheduler of your own is never replaced by the default one."""
+        model = super().load_from_checkpoint(*args, **kwargs)
+        for name, description in model._own_in_checkpoint.items():
+            if name not in kwargs and isinstance(model.hparams.get(name), str):
+                model._use_own(name, description, kwargs)
+        return model
 
     def setup(self, stage: str) -> None:
         # An evaluation that was interrupted has left its counts behind.
@@ -176,11 +189,29 @@ class ImageClassifier(PortableModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         make_plain(settings)
+        code = {"optimizer": self._make_optimizer, "schedule": self._schedule}
+        if own := {name: own_code.describe(name, code[name]) for name in code if name not in settings}:
+            checkpoint[own_code.KEY] = own
         # The checkpoint has the weights, so loading it must not need the download or the file again.
         if settings.get("pretrained"):
             settings["pretrained"] = False
             if getattr(self.network, "transform_input", False):
                 settings["network_kwargs"] = {**(settings.get("network_kwargs") or {}), "transform_input": True}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The constructor saves every argument but those that are code.
+        settings, own = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY), checkpoint.get(own_code.KEY, {})
+        self._own_in_checkpoint = {
+            name: own.get(name) for name in own_code.ARGUMENTS if settings and name not in settings
+        }
+
+    def _use_own(self, name: str, description: dict[str, Any] | None, given: dict[str, Any]) -> None:
+        named_only = ("lr", "momentum", "weight_decay") if name == "optimizer" else ("warmup", "warmup_epochs")
+        if wrong := [key for key in named_only if given.get(key)]:
+            raise UsageError(f"{wrong[0]} serves a named {name}, and this model had your own. Pass {name}= as well.")
+        setattr(self, "_make_optimizer" if name == "optimizer" else "_schedule", own_code.rebuild(name, description))
+        for settings in (self.hparams, vars(self)["_hparams_initial"]):
+            settings.pop(name, None)
 
     def _usual_weight_decay(self, network: Any, image_size: int | None) -> float:
         return 0.0
