@@ -35,7 +35,8 @@ class Server:
         checkpoint = _read_checkpoint(workload.checkpoint) if workload.checkpoint else {}
         saved = checkpoint.get("hyper_parameters") or {}
         arch = workload.arch or saved.get("network")
-        if not isinstance(arch, str):
+        # An import path from a file would let that file run code.
+        if not isinstance(arch, str) or (not workload.arch and is_import_path(arch)):
             raise UsageError(f"The checkpoint {workload.checkpoint} does not name its network. Give the arch as well.")
         if saved.get("network_kwargs") and not split_options(arch)[1] and not is_import_path(arch):
             arch += ":" + ",".join(f"{name}={value!r}" for name, value in saved["network_kwargs"].items())

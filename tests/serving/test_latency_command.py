@@ -6,9 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from litflock.common.errors import UsageError
 from litflock.scripts.cli import main
 from litflock.serving import server
 from litflock.serving.search import highest_rate
+from litflock.serving.server import Server
+from litflock.serving.workload import Workload
 
 STRANGER = "--arch latency_models.Stranger --image_size 4 --channels 1 --classes 10"
 
@@ -132,3 +135,11 @@ def test_the_search_ends_just_under_any_limit(limit):
 def test_mistakes_are_named(flags, message, capsys):
     assert message in refusal(flags, capsys)
     assert not Path("out").exists()
+
+
+def test_a_checkpoint_cannot_name_code_to_run():
+    saved = {"state_dict": {"weight": torch.zeros(1)}, "hyper_parameters": {"network": "os.makedirs:name=planted"}}
+    torch.save(saved, "theirs.ckpt")
+    with pytest.raises(UsageError, match="Give the arch"):
+        Server(Workload(checkpoint="theirs.ckpt"), "cpu")
+    assert not Path("planted").exists()
