@@ -22,12 +22,14 @@ from litflock.callbacks.harvest.pacing import Pacer
 from litflock.callbacks.harvest.report import job_figures, rank_figures
 from litflock.callbacks.harvest.steps import StepWatcher
 from litflock.callbacks.harvest.worker import SlicedWorker
+from litflock.callbacks.sites import log_folder, ranks_may_be_strangers
 from litflock.common.atomic import atomic_path
 from litflock.common.checkpoints import load_checkpoint
 from litflock.common.ddp_events import events_of
 from litflock.common.errors import UsageError
 from litflock.common.formats import check_version
 from litflock.common.lightning import PortableCallback
+from litflock.common.messages import all_gather_values
 
 STATE_VERSION = 1
 #: Background steps before the foreground starts. They time the slices, and show a broken job at once.
@@ -67,6 +69,8 @@ class IdleHarvester(PortableCallback):
 
     #: It gathers over `torch.distributed`, so gossip refuses it in a job that has no such group.
     needs_process_group = True
+    #: Gossip then keeps its state out of what it hands to another host.
+    state_holds_paths = True
 
     def __init__(
         self,
@@ -138,9 +142,10 @@ class IdleHarvester(PortableCallback):
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watcher.interrupt()
-        ranks = [self._own_figures()] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(ranks, ranks[0])
+        own, losses = self._own_figures(), self._own_losses()
+        # A loss tells of the records that it was computed on.
+        ranks = _from_every_rank(trainer, own if ranks_may_be_strangers(trainer) else own | losses)
+        ranks[trainer.global_rank] = own | losses
         figures = job_figures(ranks)
         self.report = {**figures, "ranks": ranks}
         for logger in trainer.loggers:
@@ -193,9 +198,9 @@ class IdleHarvester(PortableCallback):
             return Path(self.dirpath).expanduser().absolute()
         if self._folder is not None:
             return self._folder
-        root = Path(trainer.log_dir or trainer.default_root_dir).absolute()
-        names = itertools.chain(["background"], (f"background-v{version}" for version in itertools.count(1)))
-        return trainer.strategy.broadcast(next(root / name for name in names if not (root / name).exists()))
+        root = log_folder(trainer).absolute()
+        folders = (root / (f"background-v{version}" if version else "background") for version in itertools.count())
+        return next(folder for folder in folders if not any(_from_every_rank(trainer, folder.exists())))
 
     def _file(self, trainer: Trainer) -> Path:
         assert self._folder is not None
@@ -211,11 +216,14 @@ class IdleHarvester(PortableCallback):
         watcher = self._watcher
         figures = {**rank_figures(watcher.alone, watcher.harvesting), "back_offs": watcher.pacer.back_offs}
         if self._worker is not None:
-            job = self._worker.job
-            figures["background_steps"] = job.steps
-            figures["background_first_loss"] = statistics.fmean(job.first_losses)
-            figures["background_last_loss"] = statistics.fmean(job.last_losses)
+            figures["background_steps"] = self._worker.job.steps
         return figures
+
+    def _own_losses(self) -> dict[str, float]:
+        if self._worker is None:
+            return {}
+        first, last = map(statistics.fmean, (self._worker.job.first_losses, self._worker.job.last_losses))
+        return {"background_first_loss": first, "background_last_loss": last}
 
     def _why_nothing(self) -> str:
         if not self._watcher.harvesting.steps:
@@ -231,3 +239,7 @@ class IdleHarvester(PortableCallback):
         if self._worker is not None:
             self._worker.close()
             self._watcher.worker = None
+
+
+def _from_every_rank(trainer: Trainer, value: Any) -> list[Any]:
+    return all_gather_values(value) if trainer.world_size > 1 else [value]

@@ -55,6 +55,18 @@ class Distribution:
             whole.longest = max(whole.longest, part.longest)
         return whole
 
+    def values(self) -> list[Any]:
+        """As arrays and numbers, for another process. Only the slots in use are listed."""
+        slots = self._counts().nonzero()[0]
+        return [slots, self._counts()[slots], self.count, self.total, self.longest]
+
+    @classmethod
+    def from_values(cls, values: Sequence[Any]) -> "Distribution":
+        copy = cls()
+        slots, counts, copy.count, copy.total, copy.longest = values
+        copy._counts()[slots] = counts
+        return copy
+
     @property
     def mean(self) -> float:
         return self.total / self.count
@@ -85,11 +97,5 @@ class Distribution:
         self._unsorted.clear()
         return counts
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        slots = self._counts().nonzero()[0]
-        return slots, self._counts()[slots], self.count, self.total, self.longest
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Distribution.__init__(self)
-        slots, counts, self.count, self.total, self.longest = state
-        self._counts()[slots] = counts
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Distribution.from_values, (self.values(),)

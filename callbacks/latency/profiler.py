@@ -21,6 +21,7 @@ from litflock.callbacks.latency.timelines import CudaTimeline, HostTimeline
 from litflock.common.ddp_events import hides_waits
 from litflock.common.errors import UsageError
 from litflock.common.formats import write_json
+from litflock.common.messages import all_gather_values
 from litflock.common.pacing import PacedRequests
 from litflock.common.sample_counts import SampleCounters, each_loader
 
@@ -154,10 +155,8 @@ def _add_step(record: StepRecord, samples: int | None, slept: float, seconds: di
 def _from_every_rank(record: StepRecord, trainer: Trainer) -> list[StepRecord]:
     if trainer.world_size == 1 or not dist.is_initialized():
         return [record]
-    records = [record] * dist.get_world_size()
     with torch.inference_mode(False):  # gloo writes into the tensors from another thread
-        dist.all_gather_object(records, record)
-    return records
+        return [StepRecord.from_values(values) for values in all_gather_values(record.values())]
 
 
 def _log(trainer: Trainer, figures: dict[str, float]) -> None:

@@ -1,6 +1,7 @@
 """What one rank has measured."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from litflock.callbacks.latency.distribution import Distribution
 from litflock.common.pacing import Request
@@ -28,6 +29,24 @@ class StepRecord:
         self.step.add(sum(seconds.values()))
         self.samples = None if samples is None or self.samples is None else self.samples + samples
 
+    def values(self) -> dict[str, Any]:
+        """As arrays and numbers, for another process."""
+        return {
+            "waits_are_hidden": self.waits_are_hidden,
+            "samples": self.samples,
+            "step": self.step.values(),
+            "phases": [distribution.values() for distribution in self.phases.values()],
+            "requests": self.requests and self.requests.values(),
+        }
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "StepRecord":
+        record = cls(values["waits_are_hidden"])
+        record.samples, record.step = values["samples"], Distribution.from_values(values["step"])
+        record.phases = dict(zip(PHASES, map(Distribution.from_values, values["phases"]), strict=True))
+        record.requests = values["requests"] and RequestRecord.from_values(values["requests"])
+        return record
+
     @property
     def elapsed(self) -> float:
         """Seconds that the steps took, with the pauses between requests."""
@@ -54,6 +73,20 @@ class RequestRecord:
         self._busy += ended - max(request.due, self._last_end)
         self._arrival_span += request.gap or 0.0
         self._last_end = ended
+
+    def values(self) -> dict[str, Any]:
+        """As arrays and numbers, for another process. The clock's reading means nothing there."""
+        return {
+            "distributions": [each.values() for each in (self.latency, self.queueing, self.service)],
+            "seconds": [self.slept, self._busy, self._arrival_span, self._last_queueing],
+        }
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "RequestRecord":
+        record = cls()
+        record.latency, record.queueing, record.service = map(Distribution.from_values, values["distributions"])
+        record.slept, record._busy, record._arrival_span, record._last_queueing = values["seconds"]
+        return record
 
     @property
     def load(self) -> float | None:

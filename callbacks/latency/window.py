@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from litflock.callbacks.latency.phases import PhaseCallback, main_stage
 from litflock.callbacks.latency.records import PHASES
+from litflock.callbacks.sites import log_folder
 from litflock.common.atomic import atomic_path
 from litflock.common.errors import UsageError
 from litflock.common.lightning import is_instance
@@ -63,7 +64,7 @@ class ProfilerWindow(PhaseCallback):
             raise UsageError("torch runs one profiler at a time. Remove Trainer(profiler=...) or ProfilerWindow.")
         super().setup(trainer, pl_module, stage)
         self._done = 0
-        self._folder = Path(self.dirpath or trainer.log_dir or ".").expanduser()
+        self._folder = Path(self.dirpath).expanduser() if self.dirpath else log_folder(trainer)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
+import numpy as np
 from torch.utils.data import DistributedSampler
 
+from litflock.common.messages import all_gather_values, broadcast_value
 from litflock.common.shares import apportion
 
 
@@ -60,17 +61,19 @@ class SharedBatches:
             # DDP needs a step from every rank, so one without a sample borrows some, which get the weight 0.
             yield whole[start : start + own] or whole[:least]
 
+    def _own_batches(self) -> list[list[Any]]:
+        # A sampler over a NumPy array yields NumPy's integers, each of which would travel as a tensor of its own.
+        return [[int(index) if isinstance(index, np.integer) else index for index in batch] for batch in self.batches]
+
     def _drawn_by_rank_zero(self) -> list[list[Any]]:
-        drawn: list[Any] = [[list(batch) for batch in self.batches] if self.rank == 0 else None]
-        dist.broadcast_object_list(drawn, src=0)
-        groups = [drawn[0][start : start + self._ranks] for start in range(0, len(drawn[0]), self._ranks)]
+        drawn = broadcast_value(self._own_batches() if self.rank == 0 else None)
+        groups = [drawn[start : start + self._ranks] for start in range(0, len(drawn), self._ranks)]
         if groups and len(groups[-1]) < self._ranks and getattr(self.batches, "drop_last", False):
             groups.pop()
         return [[index for batch in group for index in batch] for group in groups]
 
     def _joined_shards(self) -> list[list[Any]]:
-        shards: list[Any] = [None] * self._ranks
-        dist.all_gather_object(shards, [list(batch) for batch in self.batches])
+        shards = all_gather_values(self._own_batches())
         wholes = [[index for batch in group for index in batch] for group in zip(*shards, strict=False)]
         if wholes and type(self.sampler) is DistributedSampler:  # which pads the last batch with repeats
             earlier = {index for whole in wholes[:-1] for index in whole}

@@ -79,7 +79,9 @@ def test_the_foreground_is_bit_identical_and_the_background_learns(kind, tmp_pat
 
     (first_distance, report, _), (second_distance, same_report, background) = run_ranks(job, 2)
     assert first_distance == second_distance == 0
-    assert report == same_report
+    assert {**report, "ranks": None} == {**same_report, "ranks": None}
+    assert (report == same_report) == (kind != "gossip")  # where each rank keeps its losses to itself
+    report = same_report
     waiting = report["ranks"][1]
     assert waiting["background_images_per_step"] > 0
     assert waiting["background_last_loss"] < waiting["background_first_loss"]
