@@ -82,21 +82,25 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         with stored_fields(path, "plan", PLAN_VERSION) as content:
-            return cls(
-                network=str(content["network"]),
-                devices=whole(content["devices"], "devices", 1),
-                global_batch=whole(content["global_batch"], "global_batch", 1),
-                stages=tuple(
-                    PlannedStage(
-                        name=str(stage["name"]),
-                        parameters=whole(stage["parameters"], "parameters"),
-                        devices=whole(stage["devices"], "a stage's devices", 1),
-                    )
-                    for stage in content["stages"]
-                ),
-                predicted=_prediction(content["predicted"]),
-                data_parallel=_prediction(content["data_parallel"]),
-            )
+            return cls.from_fields(content)
+
+    @classmethod
+    def from_fields(cls, content: dict[str, Any]) -> "Plan":
+        return cls(
+            network=str(content["network"]),
+            devices=whole(content["devices"], "devices", 1),
+            global_batch=whole(content["global_batch"], "global_batch", 1),
+            stages=tuple(
+                PlannedStage(
+                    name=str(stage["name"]),
+                    parameters=whole(stage["parameters"], "parameters"),
+                    devices=whole(stage["devices"], "a stage's devices", 1),
+                )
+                for stage in content["stages"]
+            ),
+            predicted=_prediction(content["predicted"]),
+            data_parallel=_prediction(content["data_parallel"]),
+        )
 
 
 def _prediction(content: dict[str, Any]) -> Prediction:

@@ -1,6 +1,9 @@
 """What burst training needs of a module and its batches. All ranks reach one verdict, so none is left waiting."""
 
+import copy
+import math
 import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 
 from litflock.common.errors import UsageError
 from litflock.strategies.burst.exchange import Exchange, Layout
+from litflock.strategies.burst.stages import state_restored
 
 
 def check_module(module: LightningModule) -> None:
@@ -23,12 +27,42 @@ def check_module(module: LightningModule) -> None:
         raise UsageError("Burst training runs the backward pass itself. Leave `automatic_optimization` on.")
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
         raise UsageError("Burst training shares BatchNorm's statistics by itself. Leave out `sync_batchnorm`.")
+
+
+def check_training_step(module: LightningModule, batch: Any, arguments: Sequence[Any], exchange: Exchange) -> None:
+    """Refuse a `training_step` that gives another loss than the one that burst training computes in its place."""
+    kind, same = type(module), _gives_the_same_loss(module, batch, arguments)
+    own = torch.tensor([same is True, same is False], dtype=torch.int64, device=batch[0].device)
+    agreeing, differing = exchange.gather(own, exchange.world_size).sum(0).tolist()
+    advice = "Move what else it does into `loss`, `network` or `on_after_batch_transfer`"
+    if differing:
+        raise UsageError(
+            f"Burst training computes `loss(network(inputs), targets)`, but {kind.__name__}.training_step gives "
+            f"another loss. {advice}, or use DDP."
+        )
     with_loss = next((base for base in kind.__mro__ if "loss" in vars(base)), kind)
-    if getattr(with_loss, "training_step", kind.training_step) is not kind.training_step:
+    if not agreeing and getattr(with_loss, "training_step", kind.training_step) is not kind.training_step:
         rank_zero_warn(
             f"Burst training computes `loss(network(inputs), targets)` and never calls {kind.__name__}.training_step. "
-            "Move what else it does into `loss`, `network` or `on_after_batch_transfer`."
+            f"{advice}."
         )
+
+
+def _gives_the_same_loss(module: LightningModule, batch: Any, arguments: Sequence[Any]) -> bool | None:
+    """Tried on a copy, which leaves no trace. None if that cannot run, as with a stub or an empty share."""
+    device = batch[0].device
+    try:
+        twin: Any = copy.deepcopy(module)
+        twin.trainer, twin.log = module.trainer, lambda *args, **kwargs: None
+        with torch.no_grad(), state_restored(twin, device):
+            staged = twin.loss(twin.network(batch[0].clone()), batch[1].clone())
+        with torch.no_grad(), state_restored(twin, device):
+            output = twin.training_step([part.clone() for part in batch], *arguments)
+        staged, own = float(staged), float(output["loss"] if isinstance(output, Mapping) else output)
+    except Exception:
+        return None
+    is_coarse = torch.is_autocast_enabled(device.type) or next(module.parameters()).element_size() < 4
+    return math.isclose(staged, own, rel_tol=0.02 if is_coarse else 1e-4) if math.isfinite(staged) else None
 
 
 def agree_on_batch(batch: Any, exchange: Exchange, device: torch.device) -> Layout:

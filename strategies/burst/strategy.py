@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from typing_extensions import override
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.common.lightning import PortableDDPStrategy, overrides, register_strategy
+from litflock.common.messages import broadcast_value
 from litflock.strategies.burst.exchange import Exchange
 from litflock.strategies.burst.gradients import add_norm_placeholders
 from litflock.strategies.burst.measure import measure_link, profile_network, same_kind_as
 from litflock.strategies.burst.plan import Plan, check_widths, equal_runs, runs
 from litflock.strategies.burst.planner import check_request, make_plan
-from litflock.strategies.burst.requirements import agree_on_batch, check_module
+from litflock.strategies.burst.readers import weight_readers
+from litflock.strategies.burst.requirements import agree_on_batch, check_module, check_training_step
 from litflock.strategies.burst.stages import Stage, TracedNetwork
 from litflock.strategies.burst.step import LOSS_KEY, StagedStep
 
@@ -48,8 +51,8 @@ class BurstParallelStrategy(PortableDDPStrategy):
         plan: The plan, once there is one. `None` with `widths`.
 
     Warning:
-        The module's `training_step` is never called; the strategy logs `train/loss`. Between validations only rank 0
-        holds every stage's current weights, so a callback that reads weights must do so there.
+        The module's `training_step` does not train; the strategy logs `train/loss`. If the module or a callback has a
+        hook in each step, every rank gets all weights after each step, unless it has `reads_weights = False`.
 
     Example:
         >>> import lightning as L
@@ -83,7 +86,8 @@ class BurstParallelStrategy(PortableDDPStrategy):
         self._step: StagedStep | None = None
         self._step_modes: list[bool] = []
         self._loss = torch.zeros(())
-        self._accumulating = self._stale = self._shares_norm = False
+        self._batch_index = 0
+        self._accumulating = self._shares_norm = self._shares_weights = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_exchange": None, "_step": None}
@@ -107,6 +111,13 @@ class BurstParallelStrategy(PortableDDPStrategy):
             if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
                 raise UsageError("LBFGS needs all gradients on every device. Choose another optimizer, or DDP.")
             self._shares_norm = self._reads_gradient_norm(trainer)
+            readers = weight_readers(trainer)
+            self._shares_weights = bool(readers)
+            if readers and self.world_size > 1:
+                rank_zero_info(
+                    f"Burst training sends all weights to every rank after each step, since {readers[0]} may read "
+                    "them. If it does not, set `reads_weights = False` on it for a faster step."
+                )
 
     @override
     def configure_ddp(self) -> None:
@@ -120,13 +131,18 @@ class BurstParallelStrategy(PortableDDPStrategy):
         self._exchange.copy_from_first([*self._module.parameters(), *self._module.buffers()])
 
     @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._batch_index = batch_idx
+
+    @override
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self._exchange is not None
         shares = agree_on_batch(batch, self._exchange, self.root_device)
         inputs, targets = batch
         with self.precision_plugin.train_step_context():
+            if self._step is None:
+                check_training_step(self._module, batch, args, self._exchange)
             metrics = self._current_step(inputs, sum(shares)).forward(inputs, targets, shares)
-        self._stale = True
         for key, value in metrics.items():
             self._module.log(key, value, on_step=True, prog_bar=key == LOSS_KEY, batch_size=sum(shares))
             self._module.log(
@@ -162,10 +178,13 @@ class BurstParallelStrategy(PortableDDPStrategy):
         assert self._exchange is not None
         # Ranks with less to update would wait in Lightning's next broadcast anyway. Here listeners can use the time.
         self._exchange.gather(torch.zeros(1, device=self.root_device), self.world_size, "update")
+        if self._shares_weights or self._epoch_ends():
+            self._refresh_weights()
         return output
 
     @override
     def on_validation_start(self) -> None:
+        # Even after an epoch's last step: a hook may since have put in other weights, from an optimizer's state.
         self._refresh_weights()
 
     @override
@@ -229,9 +248,8 @@ class BurstParallelStrategy(PortableDDPStrategy):
             optimizer=same_kind_as(self.optimizers[0]),
         )
         devices, limit = self.world_size, self.amplification
-        return self.broadcast(
-            make_plan(profile, devices=devices, global_batch=global_batch, link=link, amplification=limit)
-        )
+        plan = make_plan(profile, devices=devices, global_batch=global_batch, link=link, amplification=limit)
+        return Plan.from_fields(broadcast_value(asdict(plan)))
 
     def _reads_gradient_norm(self, trainer: Trainer) -> bool:
         hooks = ("configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward", "optimizer_step")
@@ -251,12 +269,16 @@ class BurstParallelStrategy(PortableDDPStrategy):
         owned = [([one for one in run.parameters if id(one) in trained], run.width) for run in step.runs]
         add_norm_placeholders(owned, step.exchange, self.root_device)
 
+    def _epoch_ends(self) -> bool:
+        trainer = self._module.trainer
+        is_last = trainer.is_last_batch or self._batch_index + 1 == trainer.num_training_batches
+        return is_last or trainer.global_step + 1 == trainer.max_steps
+
     def _refresh_weights(self) -> None:
         """Rank 0 is in every stage. So its weights are whole, and checkpoints, which it writes, need no messages."""
-        if self._stale and self._step is not None:
+        if self._step is not None:
             with self.events.communicating():
                 self._step.exchange.copy_from_first([*self._module.parameters(), *self._module.buffers()])
-        self._stale = False
 
 
 register_strategy(BurstParallelStrategy)
