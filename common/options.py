@@ -52,6 +52,12 @@ def checked_integer(name: str, value: Any, low: int, high: float = math.inf) -> 
     raise UsageError(f"{name} must be a whole number {span}, not {value!r}.")
 
 
+def checked_switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, not {value!r}.")
+    return value
+
+
 def _value(text: str) -> Any:
     try:
         return ast.literal_eval(text)

@@ -15,8 +15,10 @@ from litflock.strategies.gossip.algorithms import Algorithm, Setup
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.living import living_topology, nearest_living
-from litflock.strategies.gossip.transport.living_links import LivingLinks
-from litflock.strategies.gossip.transport.living_peers import GraphPeers, LivingPeers
+from litflock.strategies.gossip.transport.delays import Delays
+from litflock.strategies.gossip.transport.graph_peers import GraphPeers
+from litflock.strategies.gossip.transport.links import GraphLinks
+from litflock.strategies.gossip.transport.living_peers import LivingPeers
 from litflock.strategies.gossip.transport.peers import Peers
 
 LIVE_NODES = "gossip/live_nodes"
@@ -35,14 +37,16 @@ class Attendance:
         #: Whether the rule's state belongs to another graph, as after a resume of a run in which some were away.
         self.needs_restart = False
 
-    def links_on(self, topology: Topology) -> LivingLinks:
+    def links_on(self, topology: Topology) -> GraphLinks:
         run, settings, nodes = self._run, self._run.settings, self._run.nodes
         peers: Peers = Peers(0, run.peers.ranks[self.living], run.peers.device)
         if isinstance(run.peers, LivingPeers):
-            peers = GraphPeers(run.peers, settings.max_staleness)
-        faults, living = settings.faults, self.living
-        lateness = (lambda index: faults.ages(self.graph.nodes, index)[living]) if faults and faults.late else None
-        links = LivingLinks(topology, peers, self._events, settings.message_dtype, settings.max_staleness, lateness)
+            peers = GraphPeers(run.peers)
+        delays = Delays(table=lambda: nodes.rule.shared, staleness=settings.max_staleness)
+        if (faults := settings.faults) and faults.late:
+            delays.ages_at = lambda index: faults.ages(self.graph.nodes, index)[self.living]
+            delays.longest = faults.late_steps
+        links = GraphLinks(topology, peers, self._events, settings.message_dtype, delays=delays)
         links.traffic, nodes.rule.link_slots = nodes.traffic, cache(lambda: links.owner.cpu().numpy())
         nodes.on_seating = lambda: setattr(links, "bytes_sent", nodes.bytes_sent)
         nodes.on_seating()
@@ -57,6 +61,7 @@ class Attendance:
             raise PeerError(f"The fault schedule leaves {len(living)} nodes, and min_nodes is {needed}.")
         nodes.refuse_edits()
         nodes.rule.per_link = {}
+        updater.links.delays.forget()
         if run.absences is not None:
             run.logs.compute_metrics_of(slot for slot, node in enumerate(nodes.numbers[:-1]) if node not in living)
             nodes.regroup(living, nearest_living(self.graph, self.living))
@@ -83,8 +88,7 @@ class Attendance:
         peers.barrier()
         while True:
             self.follow(peers.living if isinstance(peers, LivingPeers) else self.living, updater)
-            assert isinstance(updater.links, LivingLinks)
-            updater.links.stop_delays()
+            updater.links.delays.stop()
             exchange()
             peers.barrier()
             if not isinstance(peers, LivingPeers) or peers.living == self.living:

@@ -2,7 +2,7 @@
 
 from litflock.strategies.gossip.algorithms.all_reduce import AllReduce
 from litflock.strategies.gossip.algorithms.auto import Auto
-from litflock.strategies.gossip.algorithms.base import Algorithm, Links, LocalOptimizer, Setup, Step, Suits
+from litflock.strategies.gossip.algorithms.base import Algorithm, LocalOptimizer, Setup, Step, Suits
 from litflock.strategies.gossip.algorithms.choco import Choco
 from litflock.strategies.gossip.algorithms.d2 import D2
 from litflock.strategies.gossip.algorithms.dpa import DPA
@@ -21,6 +21,7 @@ from litflock.strategies.gossip.algorithms.federated import (
 from litflock.strategies.gossip.algorithms.gradient_all_reduce import GradientAllReduce
 from litflock.strategies.gossip.algorithms.gradient_tracking import GradientTracking
 from litflock.strategies.gossip.algorithms.gut import GUT, QGGUTm
+from litflock.strategies.gossip.algorithms.links import Links, UnderWay
 from litflock.strategies.gossip.algorithms.momentum_tracking import MomentumTracking
 from litflock.strategies.gossip.algorithms.push_sum import PushSum
 from litflock.strategies.gossip.algorithms.qg_dsgdm import QGDSGDm
@@ -59,6 +60,7 @@ __all__ = [
     "Setup",
     "Step",
     "Suits",
+    "UnderWay",
     "algorithm_entry",
     "build_algorithm",
 ]

@@ -7,64 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from litflock.common.errors import UsageError
+from litflock.strategies.gossip.algorithms.links import Links
 from litflock.strategies.gossip.algorithms.local import Clipping, NormLayer, ParameterGroups, WeightMatrix
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer as LocalOptimizer
-from litflock.strategies.gossip.algorithms.uploads import Uploads
 from litflock.strategies.gossip.graphs.topology import Topology
-
-
-class Links(Protocol):
-    """This round's graph, as the nodes of one process see it. Every process must make the same calls.
-
-    Each call counts its bytes, and returns a new tensor that the rule may keep or change.
-    """
-
-    #: [k] The global number of each row's node.
-    nodes: Tensor
-    #: The exchanges finished so far.
-    round: int
-
-    @property
-    def owner(self) -> Tensor:
-        """[E] For each link that leaves a node held here, that node's row. Sorted by row, then by peer."""
-
-    @property
-    def peer(self) -> Tensor:
-        """[E] The global number of the node at the link's other end."""
-
-    def mix(self, values: Tensor) -> Tensor:
-        """`W @ values`, for values [k, M]: each node sends its row along each of its links."""
-
-    def start_mix(self, values: Tensor) -> Callable[[], Tensor]:
-        """Begin `mix` in the background and return the call that awaits it. Leave `values` alone until then."""
-
-    def mix_encoded(self, payload: Tensor, decode: Callable[[Tensor], Tensor]) -> Tensor:
-        """`W @ decode(payload)`, where only payload [k, B] is sent. `decode` works row by row."""
-
-    def swap(self, messages: Tensor) -> Tensor:
-        """On an undirected graph, send row e of [E, M] to `peer[e]`. Row e of the result is that peer's message."""
-
-    def send_along(self, exchange: Callable[[], None]) -> None:
-        """Call `exchange` while the next `mix` or `swap` is under way, so that its message costs no second delay."""
-
-    def average(self, values: Tensor) -> Tensor:
-        """The exact mean over all N nodes, as [M], at the cost of a ring all-reduce."""
-
-    def upload(
-        self, messages: Tensor, weights: NDArray[np.float64], decode: Callable[[Tensor], Tensor] | None = None
-    ) -> Uploads:
-        """Each participant sends its row of [k, B] to a server, which weighs `decode(row)` by its entry of [N]."""
-
-    def download(self, values: Tensor) -> None:
-        """Count `values`, which every process holds, as sent by the server to each participant."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +56,11 @@ class Setup:
     @property
     def has_faults(self) -> bool:
         return self.graph_may_change or self.max_staleness > 0
+
+    @property
+    def is_reliable(self) -> bool:
+        """Whether every message arrives, and in its own round."""
+        return not self.has_faults and self.topology.period is not None
 
 
 def without_drop_out(graph: Topology) -> Topology:

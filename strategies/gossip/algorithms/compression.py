@@ -1,4 +1,7 @@
-"""Lossy codes for messages. Each turns a row of D values into a row of bytes, whose length depends on D alone."""
+"""Lossy codes for messages. Each turns a row of D values into a row of bytes, whose length depends on D alone.
+
+In every code, a row of zero bytes stands for zeros.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -32,9 +35,9 @@ class Codec(ABC):
         """Add the values in [R, B] bytes to target [R, D]."""
 
     @property
-    @abstractmethod
     def safe_rate(self) -> float:
         """A γ at which CHOCO is stable with this code."""
+        return 1.0
 
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
         """The values in `payload`, with the row length and dtype of `like`."""
@@ -183,9 +186,21 @@ class Rounded(Codec):
     def add_decoded(self, target: Tensor, payload: Tensor) -> None:
         target.add_(from_bytes(payload, self.dtype))
 
-    @property
-    def safe_rate(self) -> float:
-        return 1.0
+
+@dataclass(frozen=True)
+class WithExactTail(Codec):
+    """Another code, but for the last `tail` values of a row, which are sent as they are."""
+
+    code: Codec
+    tail: int
+
+    def encode(self, values: Tensor) -> Tensor:
+        return torch.cat([self.code.encode(values[:, : -self.tail]), as_bytes(values[:, -self.tail :])], 1)
+
+    def add_decoded(self, target: Tensor, payload: Tensor) -> None:
+        size = self.tail * target.element_size()
+        self.code.add_decoded(target[:, : -self.tail], payload[:, :-size])
+        target[:, -self.tail :].add_(from_bytes(payload[:, -size:], target.dtype))
 
 
 CODECS: Registry[type[Codec]] = Registry(
@@ -249,7 +264,12 @@ def _split_blocks(payload: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 
 def as_bytes(values: Tensor) -> Tensor:
-    return values.reshape(-1).view(torch.uint8).view(*values.shape[:-1], values.shape[-1] * values.element_size())
+    return (
+        values.contiguous()
+        .view(-1)
+        .view(torch.uint8)
+        .view(*values.shape[:-1], values.shape[-1] * values.element_size())
+    )
 
 
 def from_bytes(payload: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,12 @@
 """Decentralized SGD (Lian et al., NeurIPS 2017)."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from litflock.common.errors import UsageError
+from litflock.common.options import checked_switch
 from litflock.strategies.gossip.algorithms.base import Algorithm, Step, Suits
+from litflock.strategies.gossip.algorithms.links import UnderWay
 
 
 class DSGD(Algorithm):
@@ -22,26 +22,25 @@ class DSGD(Algorithm):
     suits = Suits(changing_graph=True, stale_messages=True)
 
     def __init__(self, overlap: bool = False) -> None:
-        if not isinstance(overlap, bool):
-            raise UsageError(f"overlap must be true or false, not {overlap!r}.")
-        self.overlap = self.needs_gradients = overlap
-        self._await_mix: Callable[[], Tensor] | None = None
+        self.overlap = self.needs_gradients = checked_switch("overlap", overlap)
+        self._models: UnderWay[Tensor] | None = None
 
     def settings(self) -> dict[str, Any]:
         return {"overlap": self.overlap}
 
     def gradient_point(self, step: Step) -> None:
         if self.overlap:
-            self._await_mix = step.links.start_mix(step.x)
+            self._models = step.links.send(step.x, in_background=True)
 
     def update(self, step: Step) -> None:
-        if self._await_mix is None:
+        if self._models is None:
             step.local_step()
             step.x.copy_(step.links.mix(step.x))
         else:
-            pull, self._await_mix = self._await_mix().sub_(step.x), None
+            pull = self._models.merge().sub_(step.x)
+            self._models = None
             step.local_step()
             step.x.add_(pull)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_await_mix": None}
+        return {**self.__dict__, "_models": None}

@@ -1,6 +1,8 @@
 """Messages along the graph's edges or to a server: in memory within a process, and one per pair of processes."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -9,15 +11,18 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from litflock.common.events import StrategyEvents
-from litflock.strategies.gossip.algorithms.uploads import Uploads
+from litflock.strategies.gossip.algorithms.links import Decode, Links, Result, UnderWay, Uploads
+from litflock.strategies.gossip.algorithms.precision import wide_dtype
 from litflock.strategies.gossip.graphs.topology import Topology
+from litflock.strategies.gossip.transport.delays import Delays
+from litflock.strategies.gossip.transport.graph_peers import GraphPeers
 from litflock.strategies.gossip.transport.peers import Peers
 from litflock.strategies.gossip.transport.routes import Route
 from litflock.strategies.gossip.transport.server_sums import add_up_coded, add_up_in_slices, weighted_sum
 from litflock.strategies.gossip.transport.traffic import Traffic
 
 
-class GraphLinks:
+class GraphLinks(Links):
     """The `Links` that update rules talk through. Set `round` before each exchange."""
 
     def __init__(
@@ -27,15 +32,24 @@ class GraphLinks:
         events: StrategyEvents,
         message_dtype: torch.dtype | None = None,
         participants: int | None = None,
+        delays: Delays | None = None,
     ) -> None:
         """`participants` is how many nodes of the whole job train in a round, where that is not all of them."""
-        self._topology, self._peers, self._events, self._message_dtype = topology, peers, events, message_dtype
+        self._topology = topology
+        self._peers = peers
+        self._events = events
+        self._message_dtype = message_dtype
         self._clients = participants or topology.nodes
+        self.delays = delays or Delays()
         #: By the round within the period: the route, and the most links that leave or reach one node.
         self._routes: dict[int, tuple[Route, int]] = {}
-        #: What `send_along` was given, until it runs, and whether it is running.
-        self._along: Callable[[], None] | None = None
-        self._shares_hop = False
+        #: How many messages have had each tag in the round `_tagged_round`.
+        self._tags: Counter[str] = Counter()
+        self._tagged_round = -1
+        #: The exchanges that the nodes will wait for and have not merged yet.
+        self._unmerged = 0
+        self._before_merge: list[Callable[[], None]] = []
+        self._has_sent_changes = False
         self.round = 0
         self.traffic = Traffic()
         self.seat(peers.held, np.zeros(len(peers.held), dtype=np.int64))
@@ -55,28 +69,51 @@ class GraphLinks:
     def peer(self) -> Tensor:
         return self._route().peer
 
-    def mix(self, values: Tensor) -> Tensor:
-        return self._start_mix(values, in_background=False)()
-
-    def start_mix(self, values: Tensor) -> Callable[[], Tensor]:
-        return self._start_mix(values, in_background=True)
-
-    def mix_encoded(self, payload: Tensor, decode: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._start(payload, decode, in_background=False)()
-
-    def swap(self, messages: Tensor) -> Tensor:
+    def send(
+        self, values: Tensor, decode: Decode | None = None, *, tag: str = "", in_background: bool = False
+    ) -> UnderWay[Tensor]:
         with self._events.communicating():
-            route, sent = self._route(), self._narrow(messages)
-            links, replies = route.pairing
-            self._count_exchange(sent, in_background=False)
-            rows, wait = self._post(sent, links, {rank: len(rows) for rank, rows in links.items()})
-        self._run_along()
+            route, name = self._route(), self._name(tag)
+            message = values if decode else self._narrow(values)
+            read = decode or (lambda rows: rows.to(values.dtype))
+            heard = self._as_heard(name, message, per_link=False)
+            receive = self._post(name, heard, route.send_rows, route.receive_counts)
+            own_weights = None if heard is message else self._topology.matrix(self.round).diagonal()
+
+        def weigh() -> Tensor:
+            mixed = route.weigh(read(receive()))
+            if own_weights is not None:
+                # A node always has its own latest value.
+                news = read(message) - read(heard)
+                mixed.add_(news * news.new_tensor(own_weights).view(-1, *[1] * (news.dim() - 1)))
+            # Each node keeps its own rounding error, so that mixing still preserves the mean.
+            return mixed if message is values else mixed.add_(values - message)
+
+        return self._under_way(message, weigh, in_background)
+
+    def send_per_link(self, messages: Tensor, *, tag: str = "") -> UnderWay[Tensor]:
         with self._events.communicating():
-            wait()
-            return rows.index_select(0, replies).to(messages.dtype)
+            name, sent = self._name(tag), self._narrow(messages)
+            receive = self._post_per_link(name, self._as_heard(name, sent, per_link=True))
+        return self._under_way(sent, lambda: receive().to(messages.dtype))
+
+    def send_changes(self, payload: Tensor) -> UnderWay[list[Tensor]]:
+        self._has_sent_changes = True
+        with self._events.communicating():
+            if isinstance(self._peers, GraphPeers) and self._peers.size > 1:
+                if self.delays.staleness:
+                    self.delays.note_changes_between_hosts()
+                return self._under_way(payload, self._post_in_order(self._peers, payload))
+            ages = self._ages(per_link=True)
+            due = [payload] if ages is None else self.delays.due(payload, self.round, ages)
+            receives = [self._post_per_link("changes", each) for each in due]
+        return self._under_way(payload, lambda: [receive() for receive in receives])
 
     def send_along(self, exchange: Callable[[], None]) -> None:
-        self._along = exchange
+        self._before_merge.append(exchange)
+
+    def may_have_lost_changes(self) -> bool:
+        return not self._has_sent_changes and self.delays.drop_earlier_changes()
 
     def average(self, values: Tensor) -> Tensor:
         nodes = self._topology.nodes
@@ -84,12 +121,14 @@ class GraphLinks:
             self.bytes_sent += 2 * (nodes - 1) * _row_bytes(values) // nodes
             self.traffic.add_all_reduce(nodes, _row_bytes(values))
             # A sum in 16 bits would drift.
-            total = values.sum(0, dtype=torch.promote_types(values.dtype, torch.float32))
-            return self._peers.add_up(total).div_(nodes).to(values.dtype)
+            total = values.sum(0, dtype=wide_dtype(values))
+            if not self._peers.may_lose_processes:
+                return self._peers.add_up(total).div_(nodes).to(values.dtype)
+            # A process may be lost on the way, so the count travels along.
+            total = self._peers.add_up(torch.cat([total, total.new_full([1], len(values))]))
+            return (total[:-1] / total[-1]).to(values.dtype)
 
-    def upload(
-        self, messages: Tensor, weights: NDArray[np.float64], decode: Callable[[Tensor], Tensor] | None = None
-    ) -> Uploads:
+    def upload(self, messages: Tensor, weights: NDArray[np.float64], decode: Decode | None = None) -> Uploads:
         with self._events.communicating():
             sent = messages if decode else self._narrow(messages)
             decode = decode or (lambda rows: rows.to(messages.dtype))
@@ -107,9 +146,10 @@ class GraphLinks:
         self.traffic.add_hop(values.nbytes)
         self.traffic.server_bytes_sent += self._clients * values.nbytes
 
-    def _add_up_uploads(
-        self, sums: Tensor, sent: Tensor, weights: NDArray[np.float64], decode: Callable[[Tensor], Tensor]
-    ) -> Tensor:
+    def _add_up_uploads(self, sums: Tensor, sent: Tensor, weights: NDArray[np.float64], decode: Decode) -> Tensor:
+        if self._peers.may_lose_processes:
+            # No process may serve a slice of the sums, since it may be lost.
+            return self._peers.add_up(sums)
         if self._is_less_than_sums(sent, sums):
             return add_up_coded(self._peers, sent, sums, weights, decode)
         return add_up_in_slices(self._peers, sums)
@@ -120,67 +160,95 @@ class GraphLinks:
         most = int(np.bincount(ranks).max()) * _row_bytes(messages)
         return self._clients == len(ranks) and most * self._peers.size <= 2 * sums.nbytes
 
-    def _start_mix(self, values: Tensor, in_background: bool) -> Callable[[], Tensor]:
-        message = self._narrow(values)
-        if message is values:
-            return self._start(values, lambda rows: rows, in_background)
-        finish = self._start(message, lambda rows: rows.to(values.dtype), in_background)
-        # Each node keeps its own rounding error, so that mixing still preserves the mean.
-        return lambda: finish().add_(values - message)
+    def _under_way(
+        self, message: Tensor, finish: Callable[[], Result], in_background: bool = False
+    ) -> UnderWay[Result]:
+        """Count the message. It takes no hop of its own if another is under way."""
+        route, most_links = self._this_round()
+        self.bytes_sent += route.out_degree * _row_bytes(message)
+        if self._unmerged and not in_background:
+            self.traffic.link_bytes += most_links * _row_bytes(message)
+        else:
+            self.traffic.add_hop(most_links * _row_bytes(message), in_background=in_background)
+        self._unmerged += not in_background
 
-    def _start(self, message: Tensor, decode: Callable[[Tensor], Tensor], in_background: bool) -> Callable[[], Tensor]:
-        with self._events.communicating():
-            route = self._route()
-            self._count_exchange(message, in_background)
-            rows, wait = self._post(message, route.send_rows, route.receive_counts)
-        self._run_along()
-
-        def finish() -> Tensor:
+        def merge() -> Result:
+            while self._before_merge:
+                self._before_merge.pop(0)()
+            self._unmerged -= not in_background
             with self._events.communicating():
-                wait()
-                return route.weigh(decode(rows))
+                return finish()
 
-        return finish
+        return UnderWay(merge)
 
-    def _run_along(self) -> None:
-        exchange, self._along = self._along, None
-        if exchange is not None:
-            self._shares_hop = True
-            try:
-                exchange()
-            finally:
-                self._shares_hop = False
+    def _name(self, tag: str) -> str:
+        """What tells a message from the others of its round."""
+        if self._tagged_round != self.round:
+            self._tagged_round = self.round
+            self._tags.clear()
+        self._tags[tag] += 1
+        return f"{tag}#{self._tags[tag]}"
+
+    def _ages(self, per_link: bool) -> NDArray[np.int64] | None:
+        """By how many rounds each row is late, where delays are simulated."""
+        if self.delays.ages_at is None:
+            return None
+        ages = self.delays.ages_at(self.round)
+        return ages[self.owner.cpu().numpy()] if per_link else ages
+
+    def _as_heard(self, name: str, messages: Tensor, per_link: bool) -> Tensor:
+        ages = self._ages(per_link)
+        return messages if ages is None else self.delays.latest(name, messages, self.round, ages)
 
     def _post(
-        self, own: Tensor, send_rows: dict[int, Tensor], receive_counts: dict[int, int]
-    ) -> tuple[Tensor, Callable[[], None]]:
-        """Send rows of `own`. Returns own and received rows as one tensor, and the call after which it is whole."""
+        self, name: str, own: Tensor, send_rows: dict[int, Tensor], receive_counts: dict[int, int]
+    ) -> Callable[[], Tensor]:
+        """Send rows of `own`. Returns the call that waits, and gives own and received rows as one tensor."""
         if not send_rows and not receive_counts:
-            return own, lambda: None
+            return lambda: own
         rows = own.new_empty(len(own) + sum(receive_counts.values()), *own.shape[1:])
-        mine, *inboxes = rows.split([len(own), *receive_counts.values()])
+        mine, *parts = rows.split([len(own), *receive_counts.values()])
         mine.copy_(own)
         sends = {
             rank: mine if len(some) == len(own) else mine.index_select(0, some) for rank, some in send_rows.items()
         }
-        delivered = self._peers.post(sends, dict(zip(receive_counts, inboxes, strict=True)))
+        inboxes = dict(zip(receive_counts, parts, strict=True))
+        if isinstance(self._peers, GraphPeers):
+            wait = self._peers.post_latest(sends, inboxes, name, self.round, self.delays.staleness, mine[:1])
+        else:
+            wait = self._peers.post(sends, inboxes)
 
-        def wait() -> None:
+        def receive() -> Tensor:
             with self._events.idle("exchange"):
-                delivered()
+                wait()
+            return rows
 
-        return rows, wait
+        return receive
+
+    def _post_per_link(self, name: str, messages: Tensor) -> Callable[[], Tensor]:
+        links, replies = self._route().pairing
+        receive = self._post(name, messages, links, {rank: len(rows) for rank, rows in links.items()})
+        return lambda: receive().index_select(0, replies)
+
+    def _post_in_order(self, peers: GraphPeers, payload: Tensor) -> Callable[[], list[Tensor]]:
+        links, replies = self._route().pairing
+        sends = {rank: payload.index_select(0, rows) for rank, rows in links.items()}
+        wait = peers.post_in_order(sends, self.delays.staleness)
+
+        def receive() -> list[Tensor]:
+            with self._events.idle("exchange"):
+                arrivals = wait()
+            batches = []
+            for parts in zip_longest([payload], *arrivals):
+                pairs = zip(parts, [payload, *sends.values()], strict=True)
+                rows = torch.cat([torch.zeros_like(ours) if part is None else part for part, ours in pairs])
+                batches.append(rows.index_select(0, replies))
+            return batches
+
+        return receive
 
     def _narrow(self, values: Tensor) -> Tensor:
         return values.to(self._message_dtype) if self._message_dtype and values.is_floating_point() else values
-
-    def _count_exchange(self, message: Tensor, in_background: bool) -> None:
-        route, most_links = self._this_round()
-        self.bytes_sent += route.out_degree * _row_bytes(message)
-        if self._shares_hop:
-            self.traffic.link_bytes += most_links * _row_bytes(message)
-        else:
-            self.traffic.add_hop(most_links * _row_bytes(message), in_background=in_background)
 
     def _route(self) -> Route:
         return self._this_round()[0]

@@ -216,37 +216,3 @@ class LivingPeers(Peers):
         elif back := [rank for rank in present if rank not in before]:
             _log.warning(f"Rank {self.rank} goes on with {living} nodes, because {self._describe(back[0])} is back.")
         self._on_change()
-
-
-class GraphPeers(Peers):
-    """The processes that were present when a graph was built, with them and their nodes numbered from 0."""
-
-    def __init__(self, peers: LivingPeers, staleness: int) -> None:
-        self._job, self._hosts = peers, peers.hosts
-        self._tokens = [token for _, token in sorted(peers.hosts.present.items())]
-        present = sorted(peers.hosts.present)
-        super().__init__(present.index(peers.rank), np.searchsorted(present, peers.ranks[peers.living]), peers.device)
-        self._channel = peers.hosts.open_channel()
-        self.staleness = staleness
-        #: The round, the exchange within it, and all that this process sends in that exchange.
-        self.moment, self.own_rows = (0, 0), torch.empty(0)
-
-    def post(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
-        moment, own = self.moment, self.own_rows
-        for rank, tensor in sends.items():
-            self._hosts.send_round(self._tokens[rank], self._channel, *moment, raw_bytes(tensor))
-
-        def wait() -> None:
-            for rank, inbox in receives.items():
-                token = self._tokens[rank]
-                payload = self._hosts.receive_round(token, self._channel, *moment, inbox.nbytes, self.staleness)
-                if payload is not None:
-                    inbox.copy_(like(inbox, payload))
-                else:
-                    # It was lost before its first message. For the few steps until the switch, ours stand in.
-                    inbox.copy_(sends[rank] if rank in sends and sends[rank].shape == inbox.shape else own[:1])
-
-        return wait
-
-    def add_up(self, tensor: Tensor) -> Tensor:
-        return self._job.add_up(tensor)

@@ -64,7 +64,7 @@ def known_optimizer(run: Setup) -> str | None:
 
 def choose(run: Setup, options: Options, compresses: bool) -> Choice:
     graph, kind, is_many = run.topology, known_optimizer(run), run.topology.nodes > 1
-    rule = options.rule or _rule_for(graph, compresses)
+    rule = options.rule or _rule_for(run, compresses)
     delay, period = (
         delays(without_drop_out(graph))
         if rule == "relay" and _is_fixed_and_undirected(graph)
@@ -131,10 +131,13 @@ def caveats(choice: Choice, run: Setup, options: Options) -> list[str]:
             f"{cause}. Each node steps by its own gradient, which on skewed data leads elsewhere if the step depends "
             f"on the gradient's size, as Adam's does. It corrects {', '.join(KNOWN)}, under automatic optimization"
         )
-    if options.rule is None and not _is_fixed_and_undirected(graph) and graph.spectral_gap < _QUICK_MIXING:
+    if options.rule is None and choice.rule != "relay" and graph.spectral_gap < _QUICK_MIXING:
+        cause, remedy = "an averaging rate is set", "Leave averaging_rate at 1"
+        if not _is_fixed_and_undirected(graph):
+            cause = f"the graph {graph.name!r} is directed or changes"
+            remedy = "Use a fixed, undirected graph, or a quick one such as 'base-k'"
         found.append(
-            f"the graph {graph.name!r} is directed or changes, so nothing can be relayed, and it mixes too slowly to "
-            "keep skewed nodes together. Use a fixed, undirected graph, or a quick one such as 'base-k'"
+            f"{cause}, so nothing can be relayed, and it mixes too slowly to keep skewed nodes together. {remedy}"
         )
     if run.local_steps > 1:
         found.append(f"skewed nodes drift apart during {run.local_steps} local steps")
@@ -147,8 +150,10 @@ def _is_fixed_and_undirected(graph: Topology) -> bool:
     return without_drop_out(graph).period == 1 and graph.is_symmetric
 
 
-def _rule_for(graph: Topology, compresses: bool) -> str:
-    if not _is_fixed_and_undirected(graph):
+def _rule_for(run: Setup, compresses: bool) -> str:
+    graph = run.topology
+    # An averaging rate asks for mixing with the neighbours, which relaying does not do.
+    if not _is_fixed_and_undirected(graph) or (run.averaging_rate != 1 and not compresses):
         return "dsgd" if graph.is_doubly_stochastic else "push-sum"
     weights = graph.matrix(0)
     is_exact = graph.period == 1 and weights.nnz == graph.nodes**2 and np.allclose(weights.data, 1 / graph.nodes)

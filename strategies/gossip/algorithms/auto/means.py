@@ -9,10 +9,12 @@ from torch import Tensor
 
 from litflock.strategies.gossip.algorithms.base import Step
 from litflock.strategies.gossip.algorithms.compression import as_bytes, from_bytes
+from litflock.strategies.gossip.algorithms.links import UnderWay
 from litflock.strategies.gossip.algorithms.tree_sums import sum_by_node
 
 #: Mixing with stale messages does not keep the sum over nodes. The error fades by this share a step.
 _LEAK = 0.02
+_TAG = "statistics"
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Means(ABC):
 
     def __init__(self, nodes: int, is_reliable: bool) -> None:
         #: `is_reliable` says that every message arrives, and in its own round.
-        self.nodes, self.is_reliable = nodes, is_reliable
+        self.is_reliable = is_reliable
+        self.nodes = nodes
 
     def mean(self, step: Step, statistic: Statistic, out: Tensor | None = None) -> Tensor:
         others, weight = self._others(step, statistic)
@@ -59,8 +62,8 @@ class Means(ABC):
                 table.pop(key, None)
 
     @abstractmethod
-    def exchange(self, step: Step, statistics: Sequence[Statistic]) -> None:
-        """Send them all in one message."""
+    def send(self, step: Step, statistics: Sequence[Statistic]) -> UnderWay[None]:
+        """All in one message. Merging it brings the means up to date."""
 
     def _others(self, step: Step, statistic: Statistic) -> tuple[Tensor, Tensor]:
         name, own = statistic.name, statistic.own
@@ -84,12 +87,12 @@ class RelayedMeans(Means):
     """Along a tree. Each node gets the exact mean of the others' values, as they were a few steps ago.
 
     Args:
-        arrivals: Which links are up in this round, as [E, 1], or None where all are. The others keep their message.
+        links_up: Which links are up in this round, as [E, 1], or None where all are. The others keep their message.
     """
 
-    def __init__(self, nodes: int, is_reliable: bool, arrivals: Callable[[Step], Tensor | None]) -> None:
+    def __init__(self, nodes: int, is_reliable: bool, links_up: Callable[[Step], Tensor | None]) -> None:
         super().__init__(nodes, is_reliable)
-        self._arrivals = arrivals
+        self._links_up = links_up
 
     def filled_mean(self, step: Step, statistic: Statistic, prior: Tensor) -> Tensor:
         others, weight = self._others(step, statistic)
@@ -102,35 +105,48 @@ class RelayedMeans(Means):
         if self.is_reliable:
             self.forget(step, name)
 
-    def exchange(self, step: Step, statistics: Sequence[Statistic]) -> None:
-        parts, messages, arrived = self._parts(step, statistics), [], self._arrivals(step)
+    def send(self, step: Step, statistics: Sequence[Statistic]) -> UnderWay[None]:
+        parts = self._parts(step, statistics)
+        messages = []
         for key, (total, wire) in parts.items():
             message = total.index_select(0, step.links.owner)
             if key in step.link_state:
                 message.sub_(step.link_state[key])
             messages.append(message.to(wire))
-        for (key, (total, _)), received in zip(
-            parts.items(), _unpacked(step.links.swap(_packed(messages)), messages), strict=True
-        ):
-            news = received.to(total.dtype)
-            step.link_state[key] = news if arrived is None else torch.where(arrived, news, step.link_state.get(key, 0))
-            step.state[key] = sum_by_node(step.link_state[key], step)
+        under_way = step.links.send_per_link(_packed(messages), tag=_TAG)
+
+        def merge() -> None:
+            is_up = self._links_up(step)
+            for key, received in zip(parts, _unpacked(under_way.merge(), messages), strict=True):
+                news = received.to(step.state[key].dtype)
+                step.link_state[key] = news if is_up is None else torch.where(is_up, news, step.link_state.get(key, 0))
+                step.state[key] = sum_by_node(step.link_state[key], step)
+
+        return UnderWay(merge)
 
 
 class MixedMeans(Means):
     """On any graph, by dynamic average consensus. The weights are mixed too, as in push-sum."""
 
-    def exchange(self, step: Step, statistics: Sequence[Statistic]) -> None:
+    def send(self, step: Step, statistics: Sequence[Statistic]) -> UnderWay[None]:
         parts = self._parts(step, statistics)
-        totals, messages = [total for total, _ in parts.values()], [total.to(wire) for total, wire in parts.values()]
+        messages = [total.to(wire) for total, wire in parts.values()]
 
         def decode(rows: Tensor) -> Tensor:
-            return torch.cat([part.to(totals[0].dtype) for part in _unpacked(rows, messages)], dim=1)
+            return torch.cat([part.to(statistics[0].own.dtype) for part in _unpacked(rows, messages)], dim=1)
 
-        mixed = step.links.mix_encoded(_packed(messages), decode).split([each.shape[1] for each in totals], dim=1)
-        for key, sent, after in zip(parts, messages, mixed, strict=True):
-            # The change is applied to the unrounded values, which keeps the sum over nodes.
-            step.state[key].add_(after.sub_(sent))
+        under_way = step.links.send(_packed(messages), decode, tag=_TAG)
+
+        def merge() -> None:
+            mixed = under_way.merge().split([each.shape[1] for each in messages], dim=1)
+            for key, sent, after in zip(parts, messages, mixed, strict=True):
+                # The change is applied to the unrounded values, which keeps the sum over nodes.
+                step.state[key].add_(after.sub_(sent))
+            self._settle(step, statistics)
+
+        return UnderWay(merge)
+
+    def _settle(self, step: Step, statistics: Sequence[Statistic]) -> None:
         for each in statistics:
             if each.is_movable:
                 # Unlike a fixed term with a correction, a mixed one can never make a variance negative.

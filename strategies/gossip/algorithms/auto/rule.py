@@ -2,13 +2,13 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from litflock.common.errors import UsageError
+from litflock.common.options import checked_switch
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.batch_norm import PooledBatchNorm
 from litflock.strategies.gossip.algorithms.auto.brake import Brake, brakable
@@ -31,6 +31,11 @@ _PAUSE_FOR_HALF, _PAUSE_FOR_COMPRESSED = 2, 8
 _NOTABLE_CHANGE = 0.03
 #: After a restart, the steps grow back over this many crossings of the tree.
 _PERIODS_TO_RECOVER = 3
+
+
+class _RelayOfEveryone(Relay):
+    # With a gain, a mean over some nodes would overshoot, and their skews would not cancel.
+    counts_everyone = True
 
 
 class Auto(Algorithm):
@@ -56,7 +61,7 @@ class Auto(Algorithm):
     name = "auto"
     needs_gradients = False
     warns_of_skew = False
-    suits = Suits(unbalanced=True, averaging_rate=False, changing_graph=True, stale_messages=True)
+    suits = Suits(unbalanced=True, changing_graph=True, stale_messages=True)
 
     def __init__(
         self,
@@ -83,15 +88,11 @@ class Auto(Algorithm):
             site_weights=site_weights,
         )
         for name, value in asdict(self.options).items():
-            if name != "rule" and not isinstance(value, bool):
-                raise UsageError(f"{name} must be true or false, not {value!r}.")
+            if name != "rule":
+                checked_switch(name, value)
         if rule not in (None, *choice.RULES):
             raise UsageError(f"The rule 'auto' cannot build on {rule!r}. Choose from: {', '.join(choice.RULES)}.")
-        self._relay = Relay(compression, group, bits)
-        # With a gain, a first average over the few nodes heard of would overshoot.
-        self._relay.starts_with_all = True
-        # Without a lost message's nodes, the others' skew would not cancel.
-        self._relay.reuses_messages = True
+        self._relay = _RelayOfEveryone(compression, group, bits)
 
     def setup(self, run: Setup) -> Topology:
         super().setup(run)
@@ -112,7 +113,6 @@ class Auto(Algorithm):
             self._second_moment.restart(step)
         self._means.forget_all(step)
         self._clipping.restart(step)
-        self._carrier.restart(step)
         step.shared["restarted_at"] = torch.tensor(step.index)
 
     def _join(self, run: Setup) -> Topology:
@@ -122,8 +122,7 @@ class Auto(Algorithm):
         if self._relay.codec and self._carrier is not self._relay:
             raise UsageError("The rule 'auto' compresses only what it relays, on a fixed, undirected graph.")
         topology = self._carrier.setup(run)
-        self._counted = self._relay.counted if self._carrier is self._relay else None
-        self._tree_delay = choice.delays(topology)[0] if self._counted else 0.0
+        self._tree_delay = choice.delays(topology)[0] if self._carrier is self._relay and not run.is_reliable else 0.0
         return topology
 
     def _build(self, run: Setup) -> None:
@@ -131,7 +130,7 @@ class Auto(Algorithm):
         self._carrier: Algorithm = {"relay": self._relay, "dsgd": DSGD(), "push-sum": PushSum()}[chosen.rule]
         means: Means = MixedMeans(nodes, is_reliable=not run.has_faults)
         if chosen.rule == "relay":
-            means = RelayedMeans(nodes, not run.has_faults and run.topology.period == 1, self._arrivals)
+            means = RelayedMeans(nodes, run.is_reliable, self._relay.links_up)
         self._means = means
         self._second_moment = SecondMoment(means if chosen.second_moment else None, nodes) if kind in ADAPTIVE else None
         self._optimizer = PooledOptimizer(kind, self._second_moment, means) if kind else None
@@ -190,12 +189,22 @@ class Auto(Algorithm):
             self._batch_norm.after_step(step, self._weights(step))
 
     def update(self, step: Step) -> None:
-        carried = replace(step, local_step=partial(self._last_step_of_round, step))
+        sent = []
+
+        def step_and_send() -> None:
+            self._last_step_of_round(step)
+            # They leave just before the models, so that a step waits for one round trip.
+            if statistics := self._statistics(step):
+                sent.append(self._means.send(step, statistics))
+
+        carried = replace(step, local_step=step_and_send)
         if self._carrier is self._relay and self.options.gain:
             warming = self._warmth(step) / self._warmth(step, ago=1)
             self._relay.update(carried, rescale=_fall_of_rate(step) * warming)
         else:
             self._carrier.update(carried)
+        for under_way in sent:
+            under_way.merge()
         if self._batch_norm:
             self._batch_norm.after_step(step, self._weights(step))
 
@@ -210,11 +219,6 @@ class Auto(Algorithm):
             # The gain waits for the exchange, as it would multiply the drift of the local steps.
             self._local_step(step, gain=None)
             self._take(step, _undone(step, step.state["round_start"]), 1.0, gain)
-        step.links.send_along(partial(self._exchange_statistics, step))
-
-    def _exchange_statistics(self, step: Step) -> None:
-        if statistics := self._statistics(step):
-            self._means.exchange(step, statistics)
 
     def _take(self, step: Step, move: Tensor, factor: float | Tensor, gain: float | Tensor | None) -> None:
         """Add `factor * move` to the models. Only a step that an exchange follows has a `gain`."""
@@ -234,12 +238,8 @@ class Auto(Algorithm):
 
     def _added_delay(self, step: Step) -> float | Tensor:
         """By how many exchanges late and lost messages have aged the models, as [k, 1]."""
-        if self._counted is None or (delay := self._counted.mean_delay(step)) is None:
-            return 0.0
-        return (delay - self._tree_delay).clamp_(min=0)
-
-    def _arrivals(self, step: Step) -> Tensor | None:
-        return self._counted.arrivals(step) if self._counted else None
+        delay = self._relay.mean_delay(step)
+        return 0.0 if delay is None else (delay - self._tree_delay).clamp_(min=0)
 
     def _local_step(self, step: Step, gain: float | Tensor | None) -> None:
         weights = self._weights(step)

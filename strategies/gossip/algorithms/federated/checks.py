@@ -1,7 +1,5 @@
 """Settings that would have no effect under these rules are refused."""
 
-from typing import Any
-
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.base import Setup
 
@@ -20,9 +18,3 @@ def refuse_single_steps(rule: str, run: Setup, reason: str, usual_steps: int) ->
             f"The rule {rule!r} makes no sense with local_steps=1: {reason}. "
             f"Set the length of a round, such as local_steps={usual_steps}."
         )
-
-
-def checked_switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError(f"{name} must be true or false, not {value!r}.")
-    return value

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litflock.common.options import checked_switch
 from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, Suits
 from litflock.strategies.gossip.algorithms.compression import CODECS, build_codec
-from litflock.strategies.gossip.algorithms.federated.checks import checked_switch, refuse_drop_out
+from litflock.strategies.gossip.algorithms.federated.checks import refuse_drop_out
 from litflock.strategies.gossip.algorithms.federated.topologies import Unlinked
 from litflock.strategies.gossip.graphs import Topology
 

@@ -50,15 +50,6 @@ def test_a_late_message_is_an_earlier_rounds():
     assert 10 < sum(np.count_nonzero(faults.ages(5, step)) for step in range(10)) < 30
 
 
-@pytest.mark.parametrize("rule", ["relay", "auto"])
-def test_relaying_finds_the_pooled_optimum_through_absences_and_delays(rule):
-    h, c, start = problem(8)
-    faults = "nodes=[2,3,6],start=0.2,end=0.4,late=0.2,late_steps=2"
-    rates = np.geomspace(0.05, 0.005, 400) * (3 if rule == "relay" else 1)
-    strategy = fit_quadratic(h, c, Quadratic(start, rates.tolist()), algorithm=rule, faults=faults, max_staleness=2)
-    np.testing.assert_allclose(weights_of(strategy).mean(0), (h * c).sum(0) / h.sum(0), atol=0.1)
-
-
 def test_logs_validation_and_checkpoints_cover_the_living_and_all_resume():
     strategy = {"algorithm": "auto", "faults": "nodes=[1],start=2,end=7", "final_rounds": 4}
     options = {"strategy": strategy, "max_epochs": 2, "enable_checkpointing": True, "logger": CSVLogger(".")}

@@ -128,7 +128,6 @@ def test_a_rule_is_built_from_yaml_and_survives_pickling(rule):
         ("gut", {"graph": "base-k"}, {}, "time-varying"),
         ("choco", {"graph": "ring:drop_links=0.1"}, {}, "time-varying"),
         ("relay", {"graph": "base-k"}, {}, "time-varying"),
-        ("relay:bits=4", {"graph": "ring:drop_nodes=0.1"}, {}, "lost or repeated"),
         ("relay", {"graph": "directed-ring"}, {}, "undirected"),
         ("d2", {"graph": "exponential"}, {}, "undirected"),
         ("dsgd", {"graph": np.tile([[0.1], [0.2], [0.3], [0.4]], 4)}, {}, "Use 'push-sum'"),

@@ -1,6 +1,6 @@
 """Relaying over links that lose messages or deliver them late, and after a change of graph."""
 
-from collections import defaultdict
+import time
 
 import numpy as np
 import pytest
@@ -8,33 +8,15 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from pooled_problems import Model, Point, fit, fit_pooled, mlp, node_losses, one_class_sites, pooled_loss, sites_at
-from rule_fixtures import Quadratic, problem, trajectory, weights_of
+from ranks import run_ranks
+from rule_fixtures import Quadratic, fit_quadratic, problem, trajectory, weights_of
 from torch import optim
+from torch.nn import functional as F
 
-from litflock.common.errors import UsageError
-from litflock.strategies.gossip.algorithms import Setup
 from litflock.strategies.gossip.graphs import build_topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
-from litflock.strategies.gossip.transport.links import GraphLinks
 
-
-@pytest.fixture
-def with_faults(monkeypatch):
-    return lambda: monkeypatch.setattr(Setup, "has_faults", True)
-
-
-@pytest.fixture
-def late_by_two(monkeypatch, with_faults):
-    """Every link gives the message of the same size from two calls ago, or the node's own at first."""
-    swap, queues = GraphLinks.swap, defaultdict(list)
-
-    def late(self, messages):
-        queue = queues[self, messages.shape]
-        queue.append(swap(self, messages))
-        return queue.pop(0) if len(queue) > 2 else messages.clone()
-
-    monkeypatch.setattr(GraphLinks, "swap", late)
-    with_faults()
+LATE_BY_TWO = {"faults": "late=1,late_steps=2", "max_staleness": 2}
 
 
 def adamw(module):
@@ -69,24 +51,24 @@ def test_auto_learns_as_pooled_where_links_drop_out_and_the_final_rounds_agree()
     assert weights_of(strategy).std(dim=0).max() < 1e-12
 
 
-def test_the_gain_counts_the_delay_of_stale_messages(late_by_two):
+def test_the_gain_counts_the_delay_of_stale_messages():
     class Positions(Callback, list):
         def on_train_batch_end(self, trainer, module, *_):
             self.append(module.network.x.item())
 
     module, positions = Model(Point(), lambda m: optim.SGD(m.parameters(), 0.1), lambda x, _: x.mean()), Positions()
-    fit(module, sites_at([0] * 5, [200] * 5), batch=1, callbacks=[positions])
+    fit(module, sites_at([0] * 5, [200] * 5), batch=1, strategy=LATE_BY_TWO, callbacks=[positions])
     assert positions[-1] - positions[-21] == pytest.approx(-0.1 * 20, rel=0.03)
 
 
-def test_auto_learns_from_stale_messages(late_by_two):
+def test_auto_learns_from_stale_messages():
     sites = one_class_sites(4, 960)
     ours, plain = (Model(mlp(batch_norm=True), adamw, steps=120) for _ in "ab")
-    strategy = fit(ours, sites, batch=8, gradient_clip_val=5.0)
+    strategy = fit(ours, sites, batch=8, strategy=LATE_BY_TWO, gradient_clip_val=5.0)
     assert node_losses(strategy, ours, sites).max() < pooled_loss(fit_pooled(plain, sites, batch=8), sites) + 0.15
 
 
-def test_sums_that_start_again_do_not_shake_the_nodes(with_faults):
+def test_sums_that_start_again_do_not_shake_the_nodes():
     class Restart(Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.global_step % 20 == 0:
@@ -94,29 +76,70 @@ def test_sums_that_start_again_do_not_shake_the_nodes(with_faults):
                 step.link_state.clear()
                 trainer.strategy.algorithm.restart(step)
 
-    with_faults()
-    sites = one_class_sites(8, 360)
+    sites, options = one_class_sites(8, 360), {"strategy": {"max_staleness": 1}, "gradient_clip_val": 5.0}
     ours, unbroken = (Model(mlp(batch_norm=True), adamw, steps=90) for _ in "ab")
-    runs = fit(ours, sites, callbacks=[Restart()], gradient_clip_val=5.0), fit(unbroken, sites, gradient_clip_val=5.0)
+    runs = fit(ours, sites, callbacks=[Restart()], **options), fit(unbroken, sites, **options)
     assert node_losses(runs[0], ours, sites).max() < node_losses(runs[1], ours, sites).max() + 0.05
 
 
-@pytest.mark.parametrize("counts_first", [False, True])
-def test_a_run_resumes_with_or_without_counts(counts_first, tmp_path, monkeypatch):
-    def run(counts, **options):
-        monkeypatch.setattr(Setup, "has_faults", counts)
-        return fit(Model(mlp(), adamw, steps=60), sites, max_epochs=2, **options)
-
-    sites = one_class_sites(5, 120)
-    whole = run(counts_first, enable_checkpointing=True, callbacks=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
-    losses = [
-        node_losses(each, Model(mlp(), adamw), sites)
-        for each in (whole, run(not counts_first, resume=tmp_path / "epoch=0.ckpt"))
-    ]
-    torch.testing.assert_close(*losses, rtol=0, atol=0.02)
+def distance_from_optimum(rule, steps=250, **options):
+    """That of the worst node. At a steady rate, only a rule that cancels the skew brings it to 0."""
+    h, c, start = problem(8)
+    module = Quadratic(start, [0.3 if rule.startswith("relay") else 0.08] * steps)
+    strategy = fit_quadratic(h, c, module, algorithm=rule, graph=options.pop("graph", "ring"), **options)
+    return np.abs(weights_of(strategy).numpy() - (h * c).sum(0) / h.sum(0)).max()
 
 
-def test_16_bit_messages_are_refused_where_one_could_be_lost(with_faults):
-    with_faults()
-    with pytest.raises(UsageError, match="lost or repeated"):
-        fit(Model(mlp(), adamw), one_class_sites(4, 4), strategy={"message_dtype": "float16"})
+def test_relaying_finds_the_pooled_optimum_through_absences_and_delays():
+    faults = {"faults": "nodes=[2,3,6],start=0.1,end=0.2,late=0.2,late_steps=2", "max_staleness": 2}
+    for rule in ("relay", "relay:bits=4"):
+        assert distance_from_optimum(rule, **faults) < 1e-4, rule
+    # auto's gain follows the delay that each node measures, which jitters, so the skews do not quite cancel.
+    for rule, dtype in ("auto", None), ("auto:bits=4", None), ("auto", "bfloat16"):
+        assert distance_from_optimum(rule, message_dtype=dtype, **faults) < 0.01, rule
+    assert distance_from_optimum("dsgd", **faults) > 0.1
+
+
+def test_a_coded_change_waits_for_a_link_that_is_out():
+    assert distance_from_optimum("relay:bits=4", graph="ring:drop_links=0.3") < 1e-4
+
+
+@pytest.mark.parametrize("rule", ["dsgd", "relay", "auto", "auto:bits=4"])
+def test_a_resume_with_late_messages_under_way_is_bit_for_bit(rule, tmp_path):
+    def run(**options):
+        late = {"faults": "late=0.5,late_steps=3", "max_staleness": 3}
+        return fit(Model(mlp(), adamw), one_class_sites(5, 24), rule, strategy=late, max_epochs=2, **options)
+
+    whole = run(enable_checkpointing=True, callbacks=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    resumed = run(resume=tmp_path / "epoch=0.ckpt")
+    assert torch.equal(weights_of(resumed), weights_of(whole)) and resumed.bytes_sent == whole.bytes_sent
+
+
+def fit_points(strategy, epochs, **options):
+    """The pooled optimum is 1. Returns the worst node's distance from it."""
+    module, sites = (
+        Model(Point(), lambda m: optim.SGD(m.parameters(), 0.2), F.mse_loss),
+        sites_at([9, -3, 0, -2], [10] * 4),
+    )
+    run = fit(module, sites, "relay:bits=4", 1, {"graph": "ring", **strategy}, max_epochs=epochs, **options)
+    return (weights_of(run) - 1).abs().max()
+
+
+def test_changes_that_a_resumed_run_cannot_deliver_leave_no_error_behind(tmp_path):
+    fit_points(LATE_BY_TWO, 1, enable_checkpointing=True, callbacks=ModelCheckpoint(tmp_path, "early"))
+    assert fit_points({"on_failure": "continue"}, 10, resume=tmp_path / "early.ckpt") < 1e-4
+
+
+class Lagging(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_step // 5 + trainer.global_rank) % 2:
+            time.sleep(0.02)
+
+
+def test_hosts_that_lag_take_each_change_once_and_their_checkpoint_resumes(tmp_path):
+    def on_two_processes():
+        saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        return fit_points({"max_staleness": 2}, 10, devices=2, enable_checkpointing=True, callbacks=[Lagging(), saving])
+
+    assert max(run_ranks(on_two_processes, 2)) < 1e-3
+    assert fit_points({"max_staleness": 2}, 10, resume=tmp_path / "epoch=0.ckpt") < 1e-4

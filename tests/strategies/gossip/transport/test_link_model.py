@@ -43,6 +43,13 @@ def test_a_message_that_is_sent_along_adds_its_bytes_and_no_round_trip(exchange)
     assert SLOW.seconds(links.traffic, 0) == pytest.approx(2 * 0.06 + 0.6)
 
 
+def test_messages_that_are_under_way_together_take_one_round_trip():
+    links = links_on("ring")
+    for under_way in [links.send(ROWS), links.send_per_link(ROWS[links.owner])]:
+        under_way.merge()
+    assert SLOW.seconds(links.traffic, 0) == pytest.approx(0.06 + 0.4)
+
+
 def test_an_all_reduce_goes_twice_round_the_ring():
     links = links_on("ring")
     links.average(ROWS)
