@@ -96,10 +96,12 @@ class Auto(Algorithm):
 
     def setup(self, run: Setup) -> Topology:
         super().setup(run)
-        stored = (run.resumed_settings or {}).get("choice")
+        resumed = run.resumed_settings or {}
+        stored = resumed.get("choice")
         #: What was chosen for the latest run.
         self.choice = Choice(**stored) if stored else choice.choose(run, self.options, self._relay.codec is not None)
-        self._kind = choice.known_optimizer(run)
+        # A run that began without taking the optimizer's step goes on so.
+        self._kind = None if resumed and resumed["optimizer"] is None else choice.known_optimizer(run)
         self._announcement = choice.announcement(self.choice, run)
         self._caveats = choice.caveats(self.choice, run, self.options)
         return self._join(run)
