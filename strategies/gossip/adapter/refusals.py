@@ -88,5 +88,5 @@ def check_training(trainer: Trainer, algorithm: Algorithm) -> None:
     if algorithm.needs_gradients and not module.automatic_optimization:
         raise UnsupportedError(
             f"The rule {algorithm.name!r} works on the gradients, which manual optimization keeps to itself. "
-            "Use 'dsgd' without overlap, or 'relay'."
+            "Use 'auto', 'relay', or 'dsgd' without overlap."
         )

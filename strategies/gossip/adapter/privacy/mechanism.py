@@ -30,8 +30,8 @@ class Mechanism:
         self, run: TrainingRun, index: int, loader: NodeLoader, sampling: PrivateSampling, accounts: Accounts
     ) -> None:
         self._run, self._index, self._loader, self._sampling, self._accounts = run, index, loader, sampling, accounts
-        self.optimizer: Any = run.trainer.optimizers[index]
-        self._pre_step = self.optimizer.pre_step
+        optimizer: Any = run.trainer.optimizers[index]
+        self.optimizer, self._pre_step = optimizer, optimizer.pre_step
         self._is_poisson = sampling.is_poisson or hasattr(loader, "sample_rate")
         #: The latest batch with a step, and how many steps each node has taken in it.
         self._batch, self._steps = -1, Counter[int]()
@@ -125,7 +125,9 @@ class Mechanism:
                 parameter.grad = torch.zeros_like(parameter)
             return False
         samples = [_parts(getattr(each, "grad_sample", None)) for each in parameters]
-        if not any(len(part) for parts in samples for part in parts) and not any(each.any() for each in gradients):
+        sizes = [len(part) for parts in samples for part in parts]
+        # A gradient that has come past Opacus's hooks is left for Opacus to complain of.
+        if not any(sizes) and (sizes or not any(each.any() for each in gradients)):
             for parameter in parameters:
                 parameter.grad_sample = parameter.new_zeros(1, *parameter.shape)
             return True
@@ -136,7 +138,9 @@ class Mechanism:
                 stacklevel=2,
             )
             for of_one_batch in zip(*samples, strict=False):
-                is_finite = torch.stack([each.reshape(len(each), -1).isfinite().all(1) for each in of_one_batch]).all(0)
+                is_finite = torch.stack([each.unsqueeze(1).flatten(1).isfinite().all(1) for each in of_one_batch]).all(
+                    0
+                )
                 for each in of_one_batch:
                     each[~is_finite] = 0
         return False
