@@ -1,11 +1,14 @@
 """Checkpoints that are whole or absent, and that run no code when they load."""
 
+import io
+import mmap
 import os
 import pickle
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from weakref import WeakSet
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -14,6 +17,9 @@ from typing_extensions import override
 from litflock.common.atomic import atomic_path
 from litflock.common.errors import UsageError
 from litflock.common.lightning import PortableCheckpointIO
+
+_LARGE_WRITE_BYTES = 2**16
+_scratch_maps: WeakSet[mmap.mmap] = WeakSet()
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Any]:
@@ -37,6 +43,22 @@ def on_cpu(content: Any) -> Any:
     return apply_to_collection(content, torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
+def map_scratch_file(file: IO[bytes]) -> mmap.mmap:
+    """Memory for tensors that are only to be saved. A save lets go of its pages as soon as it has written them."""
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    if hasattr(memory, "madvise"):
+        _scratch_maps.add(memory)
+    return memory
+
+
+class _ReleasingWriter(io.BufferedWriter):
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        for memory in list(_scratch_maps) if written > _LARGE_WRITE_BYTES else ():
+            memory.madvise(mmap.MADV_DONTNEED)
+        return written
+
+
 class AtomicCheckpointIO(PortableCheckpointIO):
     """Write beside the target and rename, so that a kill never costs the last good checkpoint.
 
@@ -48,7 +70,7 @@ class AtomicCheckpointIO(PortableCheckpointIO):
         if is_remote(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        with atomic_path(Path(path).expanduser()) as scratch, scratch.open("wb") as stream:
+        with atomic_path(Path(path).expanduser()) as scratch, _ReleasingWriter(io.FileIO(scratch, "w")) as stream:
             torch.save(checkpoint, stream)
 
     @override

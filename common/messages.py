@@ -5,6 +5,7 @@ A message is the length of its header, the header as JSON, and then each tensor'
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -101,14 +102,17 @@ def _tagged(value: Any, tensors: list[Tensor]) -> Any:
         tensors.append(value)
         return ["tensor" if value.is_cpu else "device tensor", len(tensors) - 1]
     if isinstance(value, Mapping):
-        return ["dict", [[_tagged(key, tensors), _tagged(item, tensors)] for key, item in value.items()]]
-    for name, kind in _CONTAINERS.items():
-        if isinstance(value, kind):
+        kind = "counter" if isinstance(value, Counter) else "dict"
+        return [kind, [[_tagged(key, tensors), _tagged(item, tensors)] for key, item in value.items()]]
+    for name, container in _CONTAINERS.items():
+        if isinstance(value, container):
             return [name, [_tagged(item, tensors) for item in value]]  # type: ignore[attr-defined]
     if isinstance(value, bytes):
         return ["bytes", value.hex()]
     if isinstance(value, PurePath):
         return ["path", str(value)]
+    if isinstance(value, torch.dtype | torch.device):
+        return [type(value).__name__, str(value)]
     raise UsageError(
         f"A {type(value).__name__} cannot pass between processes, which take only tensors, arrays and plain values "
         "from each other. Convert it, to a dict of its fields for example."
@@ -130,6 +134,12 @@ def _untagged(tree: Any, tensors: list[Tensor], device: torch.device | None) -> 
             return tensors[content].numpy()[()]
         case "dict":
             return {_untagged(key, tensors, device): _untagged(item, tensors, device) for key, item in content}
+        case "counter":
+            return Counter(_untagged(["dict", content], tensors, device))
+        case "dtype":
+            return _DTYPES[content]
+        case "device":
+            return torch.device(content)
         case "bytes":
             return bytes.fromhex(content)
         case "path":

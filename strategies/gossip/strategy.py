@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -23,12 +24,16 @@ from litflock.common.events import StrategyEvents
 from litflock.common.lightning import is_instance, register_strategy
 from litflock.common.options import checked_integer, option_names
 from litflock.strategies.gossip.adapter import internals, refusals
+from litflock.strategies.gossip.adapter.agreement import describe_model, describe_training, refuse_differences
+from litflock.strategies.gossip.adapter.disks import share_a_folder
 from litflock.strategies.gossip.adapter.ending import show_average_at_the_end
 from litflock.strategies.gossip.adapter.hooks import install_hooks
 from litflock.strategies.gossip.adapter.loaders import Readers, evaluation_loader, training_loader
 from litflock.strategies.gossip.adapter.optimizer_modes import switch_modes_per_node
 from litflock.strategies.gossip.adapter.own_collectives import hide_process_groups
+from litflock.strategies.gossip.adapter.privacy import is_private
 from litflock.strategies.gossip.adapter.rejoining import Rejoining
+from litflock.strategies.gossip.adapter.resuming import share_checkpoint
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.adapter.saving import SavingStrategy
 from litflock.strategies.gossip.adapter.settings import Settings
@@ -42,6 +47,7 @@ from litflock.strategies.gossip.state.outcome import Outcome
 from litflock.strategies.gossip.state.participation import Participation
 from litflock.strategies.gossip.state.store import AVERAGE_NODE
 from litflock.strategies.gossip.state.streams import Position
+from litflock.strategies.gossip.state.tensors import unsaved_buffers
 from litflock.strategies.gossip.transport.living_peers import LivingPeers
 from litflock.strategies.gossip.transport.peers import Peers
 from litflock.strategies.gossip.transport.placement import place_nodes
@@ -73,8 +79,8 @@ class GossipStrategy(SavingStrategy):
         start_method: How Lightning starts the processes. By default `"fork"` in a notebook, else `"popen"`.
         process_group_backend: By default NCCL on GPUs, and gloo on CPUs.
         cluster_environment: By default the one that Lightning detects.
-        sharded_checkpoints: Whether each process writes its own nodes, into a folder beside the checkpoint. By default
-            several processes do so once all nodes together take more than 64 MiB.
+        sharded_checkpoints: Whether the nodes reach the checkpoint one at a time, through a scratch file, so that no
+            process needs the memory for all. By default those of several processes do once they exceed 64 MiB.
         participation: The share of the nodes that trains in each round of a federated rule.
         on_failure: With `"continue"`, the job goes on when a host is lost, and the host can rejoin.
         min_nodes: With fewer living nodes than this, such a job stops. By default half of them.
@@ -142,7 +148,10 @@ class GossipStrategy(SavingStrategy):
         self._names_rule, self._names_graph = algorithm is not None, graph is not None
         self._graph = graph if self._names_graph else "ring"
         self._topology = None if nodes is None else build_topology(self._graph, checked_integer("nodes", nodes, 1))
-        self._section: dict[str, Any] | None = None
+        #: The checkpoint that this run starts from, until the nodes are set up, or the path at which there was none.
+        self._loaded: dict[str, Any] | None = None
+        self._missing_checkpoint: Any = None
+        self._shares_disk = True
         self._position = Position(seed=0)
         #: The current or latest run, and the latest `fit`.
         self._run: EvaluationRun | None = None
@@ -260,7 +269,11 @@ class GossipStrategy(SavingStrategy):
         Strategy.setup_environment(self)
         self._peers = self._connect(self._settings, self._given_topology())
         is_split_by_process = internals.disable_data_parallelism(trainer, self._patches)
-        self._section = None
+        self._loaded = self._missing_checkpoint = None
+        if self._peers.size > 1:
+            internals.skip_missing_checkpoint(trainer, partial(setattr, self, "_missing_checkpoint"), self._patches)
+        if self.num_nodes > 1:
+            self._shares_disk = share_a_folder(trainer.default_root_dir, self._peers) and not self._is_rejoining
         seed = self._settings.seed
         seed = self._peers.broadcast(int(os.getenv("PL_GLOBAL_SEED", torch.initial_seed())) if seed is None else seed)
         # A second fit goes on counting, so that it does not repeat the first one's data order.
@@ -287,12 +300,18 @@ class GossipStrategy(SavingStrategy):
             raise UsageError("sync_batchnorm pools statistics over all nodes, which gossip never does. Turn it off.")
         refusals.check_module(trainer)
         Strategy.setup(self, trainer)
-        section, self._section, self._run = self._section, None, None
+        self._run = None
         parts = self._readers, self._settings, self.outcome, self._patches
         self._peers.open(self._settings.timeout)
+        if self._peers.size > 1 and not self._is_rejoining:
+            refuse_differences(describe_model(trainer), self._peers)
+            share_checkpoint(trainer, self._peers, self._loaded, self._missing_checkpoint)
+        section = self._take_section()
         if trainer.state.fn == "predict":
-            for tensor in (*self._module.parameters(), *self._module.buffers()):
-                self._peers.copy_from_first(tensor.data)
+            unsaved = unsaved_buffers({"": self._module})
+            for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
+                if name not in unsaved:
+                    self._peers.copy_from_first(tensor.data)
             return
         if trainer.state.fn == "fit":
             refusals.check_training(trainer, self.algorithm)
@@ -303,9 +322,11 @@ class GossipStrategy(SavingStrategy):
                 rejoining = Rejoining(run, self._peers)
                 run.before_batch, run.after_batch = rejoining.begin_batch, rejoining.end_batch
                 rejoining.refuse_another_job()
-                if not self._peers.hosts.is_admitted:
+                if self._is_rejoining:
                     rejoining.join_running_job()
-                    section, self._section = self._section, None
+                    section = self._take_section()
+            elif self._peers.size > 1:
+                refuse_differences(describe_training(run), self._peers)
             run.start_from(section, previous)
             self._fit = run
             switch_modes_per_node(run.nodes, self._patches)
@@ -314,6 +335,8 @@ class GossipStrategy(SavingStrategy):
             self._run = EvaluationRun(*parts)
             self._run.take_nodes(section)
         install_hooks(self._run, self._patches)
+        if self._peers.size > 1 and not is_private(trainer):
+            self._run.logs.consensus.pool_metrics(self._patches)
         hide_process_groups(lambda: self.current_node is not None, self._patches)
 
     @override
@@ -378,19 +401,27 @@ class GossipStrategy(SavingStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         # This comes before `setup`, so the nodes have to wait.
-        self._section = saved.section_of(checkpoint)
-        if self._section is not None and self._module.trainer.state.fn == "fit":
-            saved.check_identity(self._section, {"nodes": self.nodes})
-            self._follow(self._section["identity"])
-            vars(self._position).update(self._section["position"])
+        trainer, section = self._module.trainer, saved.section_of(checkpoint)
+        self._loaded = {key: part for key, part in checkpoint.items() if key != saved.SECTION}
+        if section is not None and trainer.state.fn == "fit":
+            saved.check_identity(section, {"nodes": self.nodes})
+            self._follow(section["identity"])
+            vars(self._position).update(section["position"])
             assert self._readers is not None
             self._readers.saved_states[:] = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-            internals.prepare_resume(self._module.trainer, checkpoint, self._position.epoch_is_over, self._patches)
+            internals.prepare_resume(trainer, checkpoint, self._position.epoch_is_over, self._patches)
+        # Otherwise the average is all that is of use.
+        if section is not None and trainer.state.fn != "predict" and section["identity"]["nodes"] == self.nodes:
+            self._loaded[saved.SECTION] = saved.in_latest_format(section, Path(trainer.ckpt_path or ""))
         super().load_model_state_dict(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._training.nodes.load_optimizers(checkpoint["optimizer_states"])
+
+    def _take_section(self) -> dict[str, Any] | None:
+        loaded, self._loaded = self._loaded, None
+        return loaded.get(saved.SECTION) if loaded else None
 
     def _follow(self, identity: Mapping[str, Any]) -> None:
         """Take a checkpoint's rule and graph where the user names none. What cannot be built is refused later."""
@@ -447,6 +478,10 @@ class GossipStrategy(SavingStrategy):
     def _training(self) -> TrainingRun:
         assert self._fit is not None
         return self._fit
+
+    @property
+    def _is_rejoining(self) -> bool:
+        return isinstance(self._peers, LivingPeers) and not self._peers.hosts.is_admitted
 
     def _given_topology(self) -> Topology:
         if self._topology is None:

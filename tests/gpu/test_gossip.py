@@ -164,8 +164,9 @@ def test_every_nodes_parameters_are_aligned_and_the_padding_never_shows(cuda):
     assert offsets == [0] * (3 * NODES * 4) and widths == {283}
     assert fitted.strategy.bytes_sent == [3 * 2 * 283 * 4] * NODES
     fitted.save_checkpoint("last.ckpt")
-    stored = torch.load("last.ckpt", map_location="cpu", weights_only=True)["gossip"]["tensors"]
-    assert sum(rows.untyped_storage().nbytes() for rows in stored.values()) == NODES * 283 * 4
+    stored = torch.load("last.ckpt", map_location="cpu", weights_only=True)["gossip"]["nodes"]
+    sizes = [each.untyped_storage().nbytes() for record in stored for each in record["tensors"].values()]
+    assert sum(sizes) == NODES * 283 * 4
 
 
 def test_nothing_after_fit_changes_a_nodes_buffers_or_splits_the_module(cuda):
@@ -179,7 +180,8 @@ def test_nothing_after_fit_changes_a_nodes_buffers_or_splits_the_module(cuda):
 
         def saved():
             fitted.save_checkpoint("last.ckpt")
-            return torch.load("last.ckpt", map_location="cpu", weights_only=True)["gossip"]["tensors"]
+            records = torch.load("last.ckpt", map_location="cpu", weights_only=True)["gossip"]["nodes"]
+            return [record["tensors"] for record in records]
 
         for action in (
             lambda: [],

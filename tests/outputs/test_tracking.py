@@ -52,7 +52,7 @@ def test_a_job_is_one_run_with_its_metrics_tables_and_configuration(devices):
     assert [artifact.type for artifact in run.artifacts].count("model") == 2
     model = next(artifact for artifact in run.artifacts if artifact.type == "model")
     names = sorted(Path(entry.path).name for entry in model.manifest.contents)
-    assert names == ["last.ckpt", *(f"rank{rank}.pt" for rank in range(devices))]
+    assert names == ["last.ckpt"]
 
 
 def test_without_a_login_it_runs_offline_and_a_resumed_job_continues_its_run(monkeypatch, capfd):

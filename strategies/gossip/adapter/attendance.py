@@ -56,7 +56,7 @@ class Attendance:
         """Between steps, set the rule up for these nodes if they are not the present ones. Every process calls it."""
         if living == self.living and not (always or self.needs_restart):
             return
-        run, nodes, counts = self._run, self._run.nodes, self._setup.sample_counts
+        run, nodes = self._run, self._run.nodes
         if len(living) < (needed := run.settings.least_nodes(self.graph.nodes)):
             raise PeerError(f"The fault schedule leaves {len(living)} nodes, and min_nodes is {needed}.")
         nodes.refuse_edits()
@@ -65,10 +65,8 @@ class Attendance:
         if run.absences is not None:
             run.logs.compute_metrics_of(slot for slot, node in enumerate(nodes.numbers[:-1]) if node not in living)
             nodes.regroup(living, nearest_living(self.graph, self.living))
-        self.living, self.needs_restart = living, False
-        topology = living_topology(self.graph, living).with_averaging_rate(run.settings.averaging_rate)
-        setup = replace(self._setup, topology=topology, sample_counts=counts and tuple(counts[n] for n in living))
-        updater.links = self.links_on(self._algorithm.regroup(setup))
+        self.needs_restart = False
+        self._set_up_for(living, updater)
         for tensor in nodes.rule.shared.values():
             run.peers.copy_from_first(tensor)
         if nodes.rule.has_started:
@@ -76,6 +74,12 @@ class Attendance:
         nodes.invalidate_average()
         nodes.accept_weights()
         self._record()
+
+    def resume(self, living: list[int], updater: Updater) -> None:
+        """Before the nodes are adopted from a checkpoint, go back to the graph that its rule's state belongs to."""
+        if living != self.living:
+            self._run.nodes.is_sampled = True
+            self._set_up_for(living, updater)
 
     def despite_losses(self, updater: Updater, exchange: Callable[[], None]) -> None:
         """Run exchanges that must be exact, such as the final rounds. If a process is lost meanwhile, start again."""
@@ -97,6 +101,12 @@ class Attendance:
             nodes.accept_weights()
             rule.per_node, rule.shared = ({k: v.clone() for k, v in each.items()} for each in state)
             rule.has_started = has_started
+
+    def _set_up_for(self, living: list[int], updater: Updater) -> None:
+        self.living, counts = living, self._setup.sample_counts
+        topology = living_topology(self.graph, living).with_averaging_rate(self._run.settings.averaging_rate)
+        setup = replace(self._setup, topology=topology, sample_counts=counts and tuple(counts[n] for n in living))
+        updater.links = self.links_on(self._algorithm.regroup(setup))
 
     def _record(self) -> None:
         """Keep the list of absences, and show it to the loggers."""

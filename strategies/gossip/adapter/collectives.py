@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from litflock.common.lightning import PortableDDPStrategy
-from litflock.strategies.gossip.adapter import refusals
+from litflock.strategies.gossip.adapter import internals, refusals
 from litflock.strategies.gossip.adapter.rejoining import pass_on_first_rank
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.adapter.settings import Settings
@@ -26,6 +26,8 @@ class ConnectedStrategy(PortableDDPStrategy):
     _peers: Peers | None
     #: The current or latest run.
     _run: EvaluationRun | None
+    #: Whether all processes see the same files.
+    _shares_disk: bool
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -35,6 +37,9 @@ class ConnectedStrategy(PortableDDPStrategy):
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if not self._talks:
+            return obj
+        if isinstance(obj, str | os.PathLike) and not self._shares_disk and internals.is_called_by_lightning():
+            # Its folders for logs and checkpoints. A path stays at its site, where alone it has a meaning.
             return obj
         return self._peers.broadcast(obj, src) if self._peers else super().broadcast(obj, src)
 
@@ -75,7 +80,8 @@ class ConnectedStrategy(PortableDDPStrategy):
         reset_seed()
         host, port = settings.store or (environment.main_address, environment.main_port)
         serves = self.global_rank == 0 and not settings.store and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        hosts = hosts_at(host, port, serves, self.global_rank, self.world_size, settings.timeout)
+        folder = self._module.trainer.default_root_dir
+        hosts = hosts_at(host, port, serves, self.global_rank, self.world_size, settings.timeout, folder)
         pass_on_first_rank(hosts)
         least = settings.least_nodes(graph.nodes)
         return LivingPeers(hosts, ranks, self.root_device, least, partial(pass_on_first_rank, hosts))

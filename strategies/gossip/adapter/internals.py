@@ -15,8 +15,11 @@ from lightning.pytorch.trainer.connectors.logger_connector.fx_validator import _
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
+from litflock.common.checkpoints import is_remote
 from litflock.common.lightning import PortableProcessLauncher, PortableScriptLauncher
+from litflock.strategies.gossip.adapter.privacy.spawned import spent_by, take_over_spending
 from litflock.strategies.gossip.adapter.workers import run_worker
 from litflock.strategies.gossip.state.copies import contents
 from litflock.strategies.gossip.state.sharing import is_marked, shared
@@ -120,13 +123,27 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def resume_from(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """During the strategy's `setup`, act as if `fit` had been given this checkpoint. Lightning restores the rest."""
+def resume_training_from(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """During the strategy's `setup`, have Lightning restore its loops, optimizers and schedulers from this."""
+    trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+
+
+def skip_missing_checkpoint(trainer: Trainer, on_missing: Callable[[Any], None], stack: ExitStack) -> None:
+    """Until `stack` closes, a `ckpt_path` with no file behind it loads nothing, since another host may have it."""
     connector = trainer._checkpoint_connector
-    connector._loaded_checkpoint = checkpoint
-    connector.restore_model()
-    connector.restore_datamodule()
-    connector.restore_callbacks()
+    start = connector.resume_start
+
+    def start_if_there(path: Any = None, weights_only: bool | None = None) -> None:
+        if is_missing := bool(path) and not is_remote(path) and not Path(path).expanduser().exists():
+            on_missing(path)
+        start(None if is_missing else path, weights_only=weights_only)
+
+    stack.enter_context(replaced(connector, "resume_start", start_if_there))
+
+
+def is_called_by_lightning() -> bool:
+    """Called first thing in a method of the strategy: whether Lightning has called that, and not a user's hook."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(("lightning.", "pytorch_lightning."))
 
 
 def catch_up_plateau_schedulers(trainer: Trainer) -> None:
@@ -198,6 +215,14 @@ def batch_value(metric: Metric) -> Any:
     return metric._forward_cache
 
 
+def has_only_sums(metric: Metric) -> bool:
+    """Whether each of its states is one tensor, which adds up or takes an extreme over the processes."""
+    reductions = (dim_zero_sum, dim_zero_max, dim_zero_min)
+    return all(
+        isinstance(metric._defaults[name], Tensor) and each in reductions for name, each in metric._reductions.items()
+    )
+
+
 def trainer_class_for(module: LightningModule) -> type[Trainer]:
     """The Trainer of the package that the module's class comes from."""
     base = next(each for each in type(module).__mro__ if each.__module__.endswith(".core.module"))
@@ -237,9 +262,11 @@ class _ReturningLauncher(PortableProcessLauncher):
     def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
         with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
             torch.save(vars(trainer.strategy.outcome), file)  # type: ignore[attr-defined]
-        return {**super().get_extra_results(trainer), "outcome": file.name}
+        spent = spent_by(trainer.lightning_module)
+        return {**super().get_extra_results(trainer), "outcome": file.name, "privacy": spent}
 
     def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
         super().update_main_process_results(trainer, extra)
         vars(trainer.strategy.outcome).update(torch.load(extra["outcome"], weights_only=True))  # type: ignore[attr-defined]
         Path(extra["outcome"]).unlink()
+        take_over_spending(trainer.lightning_module, extra["privacy"])

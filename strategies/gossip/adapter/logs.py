@@ -1,6 +1,7 @@
 """`self.log` under gossip: recorded per node, and shown to the Trainer as the mean, least and greatest."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
@@ -14,6 +15,7 @@ from torchmetrics import Metric
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter.consensus import Consensus
 from litflock.strategies.gossip.state.logbook import Key, Logbook, Values, as_numbers, reduction_name, to_host
 from litflock.strategies.gossip.state.nodes import Nodes
 from litflock.strategies.gossip.state.store import AVERAGE_NODE
@@ -33,6 +35,7 @@ class NodeLogs:
     ) -> None:
         self._trainer, self._nodes, self._peers = trainer, nodes, peers
         self._node_metrics, self._per_node = node_metrics, per_node
+        self.consensus = Consensus(trainer, nodes, peers)
         self._plain_log = trainer.lightning_module.log
         self._evaluation = Logbook(keeps_batches=True)
         #: The batch of the node whose turn it is, and its loader's number where there are several.
@@ -49,6 +52,8 @@ class NodeLogs:
         #: The names that the user logs, which none of ours may take.
         self._users_names: set[str] = set()
         self._evaluation_batches = 0
+        #: In this evaluation, the samples behind each value that the average model has logged for a batch.
+        self._batch_weights = Counter[Key]()
         self._decides_each_step = _decides_each_step(trainer)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -97,12 +102,18 @@ class NodeLogs:
         trainer, book = self._trainer, self._book
         if trainer.sanity_checking:
             return
+        if not trainer.training:
+            self.consensus.end_batches()
         values = {**book.epoch_values(), **(self._computed if trainer.training else {})}
         for key, row in self._compute_metrics(book, self._slots).items():
             values[key] = {**values.get(key, {}), **row}
         values.update(by_node or {})
         values = {key: row for key, row in values.items() if key not in self._published}
         self._published.update(values)
+        if not trainer.training:
+            own = {key: row[AVERAGE_NODE] for key, row in values.items() if AVERAGE_NODE in row}
+            for key, value in self.consensus.pooled(own, self._batch_weights).items():
+                values[key] = {**values.get(key, {}), AVERAGE_NODE: value}
         for loader, results in self._show(self._gather(values), "epoch").items():
             if trainer.training:
                 self._epoch_results.update(results)
@@ -122,6 +133,7 @@ class NodeLogs:
             self._nodes.logbook, self._computed, self._epoch_results = Logbook(), {}, {}
             return
         book, self._evaluation = self._evaluation, Logbook(keeps_batches=True)
+        self._batch_weights.clear()
         if self._trainer.sanity_checking:
             return
         book.read()
@@ -171,6 +183,8 @@ class NodeLogs:
             weighs = on_epoch and key.reduction == "mean" and self.batch is not None
             batch_size = extract_batch_size(self.batch) if weighs else 1
         self._book.add(key, [node], as_numbers(name, value), int(batch_size))
+        if node == AVERAGE_NODE and self.batch is not None and key not in self._book.metrics:
+            self._batch_weights[key] += int(batch_size)
 
     def _latest(self) -> Values:
         """Each key's latest value, for the nodes in the slots that have logged it."""

@@ -53,9 +53,9 @@ class EvaluationRun:
 
     def take_nodes(self, section: dict[str, Any] | None) -> bool:
         """Take the nodes from a checkpoint, or from the last run, or else make them equal. True if they differ."""
-        if section is not None and section["identity"]["nodes"] == len(self.peers.ranks):
-            checkpoint.adopt_nodes(self.nodes, self.peers, section, self._extent_of(section))
-        elif section is None and all(self.peers.all_gather(self.outcome.belongs_to(self.trainer.lightning_module))):
+        if section is not None:
+            checkpoint.adopt_nodes(self.nodes, self.peers.held, section, self._extent_of(section))
+        elif all(self.peers.all_gather(self.outcome.belongs_to(self.trainer.lightning_module))):
             self.nodes.adopt_held(self.outcome.states_of(self.peers.held))
         else:
             self.nodes.start_equal()
@@ -93,9 +93,9 @@ class EvaluationRun:
         return replace(batch, batches=batches)
 
     def begin_evaluation(self) -> None:
-        self.logs.per_site = is_per_site(
-            self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        )
+        loaders = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        self.logs.per_site = is_per_site(loaders)
+        self.logs.consensus.begin(loaders)
         if self.logs.per_site:
             self._guests.enter_context(self.nodes.all_seated())
         self.nodes.refuse_edits()
@@ -107,6 +107,7 @@ class EvaluationRun:
         self.nodes.refresh_average()
         batch = batch if self.edited_batch is None else self.edited_batch
         batches = batch.batches if isinstance(batch, NodeBatches) else [batch] * (self.nodes.count + 1)
+        self.logs.consensus.count(batches[-1], self.logs.loader)
         steps = NodeSteps(self.trainer, self.nodes, self.logs, name, batches, args)
         present = [slot for slot in steps.slots if batches[slot] is not None or batch is None]
         if len(present) == len(batches):
@@ -120,6 +121,7 @@ class EvaluationRun:
     def end_evaluation(self) -> None:
         self.nodes.checks.read()
         self.logs.end_epoch()
+        self.logs.consensus.end()
         self.nodes.attributes.mark_evaluated()
         self.outputs = []
         self._guests.close()

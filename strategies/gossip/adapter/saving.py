@@ -1,17 +1,21 @@
-"""The part of the strategy that adds the nodes to Lightning's checkpoints, and looks after their files."""
+"""The part of the strategy that adds the nodes to Lightning's checkpoints."""
 
+import copy
+import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from litflock.common.checkpoints import AtomicCheckpointIO, is_remote
+from litflock.common.checkpoints import AtomicCheckpointIO, is_remote, load_checkpoint
 from litflock.strategies.gossip.adapter.collectives import ConnectedStrategy
 from litflock.strategies.gossip.adapter.training import TrainingRun
 from litflock.strategies.gossip.state import checkpoint as saved
-from litflock.strategies.gossip.state import shards
+from litflock.strategies.gossip.state.collecting import IN_MEMORY_BYTES
 from litflock.strategies.gossip.state.outcome import Outcome
+from litflock.strategies.gossip.transport.living_peers import LivingPeers
 
 
 class SavingStrategy(ConnectedStrategy):
@@ -44,27 +48,36 @@ class SavingStrategy(ConnectedStrategy):
         if self._is_unfit_to_save():
             rank_zero_warn("No checkpoint is written, as the nodes were interrupted. The last one stays as it is.")
             return
-        path = self._local_path(filepath) if storage_options is None else None
-        if (run := self._run_to_save()) is not None:
-            with run.attached():
-                checkpoint = run.with_section(checkpoint, path)
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        if path is not None and self.is_global_zero:
-            shards.remove_shards(path, keep=checkpoint.get(saved.SECTION, {}).get("shards"))
+        write = partial(self._write_with_nodes, checkpoint, filepath, storage_options)
+        if self._talks and isinstance(self._peers, LivingPeers):
+            self._peers.hosts.write_files(write)
+        else:
+            write()
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
         if not self._is_unfit_to_save():
             super().remove_checkpoint(filepath)
-            if (path := self._local_path(filepath)) is not None and self.is_global_zero:
-                shards.remove_shards(path)
 
     @override
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        if index := (saved.section_of(checkpoint) or {}).get("shards"):
-            shards.locate_shards(index, Path(checkpoint_path).expanduser())
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        file = Path(checkpoint_path).expanduser()
+        is_large = file.is_file() and file.stat().st_size > IN_MEMORY_BYTES and zipfile.is_zipfile(file)
+        if not (is_large and isinstance(self.checkpoint_io, AtomicCheckpointIO) and weights_only is not False):
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        # Mapped, so that a process reads only its own nodes. What the run keeps must outlast the file.
+        checkpoint = load_checkpoint(file, mmap=True)
+        section = checkpoint.get(saved.SECTION, {})
+        for part, large in (checkpoint, (saved.SECTION, "state_dict")), (section, ("nodes", "tensors", "per_node")):
+            part.update({key: copy.deepcopy(value) for key, value in part.items() if key not in large})
         return checkpoint
+
+    def _write_with_nodes(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
+        if (run := self._run_to_save()) is not None:
+            with run.attached():
+                folder = None if is_remote(filepath) else Path(filepath).expanduser().parent
+                checkpoint = run.with_section(checkpoint, folder)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _run_to_save(self) -> TrainingRun | None:
         """None where the module has moved on since the last `fit`, which leaves a plain checkpoint."""
@@ -74,11 +87,6 @@ class SavingStrategy(ConnectedStrategy):
         if self._run is not None and self._run.is_attached:
             return run if run is self._run else None
         return run if self.outcome.belongs_to(self._module) or self._module.trainer.interrupted else None
-
-    def _local_path(self, filepath: Any) -> Path | None:
-        """None where the checkpoint goes to a URL or through a plugin of the user's, and so has to be one file."""
-        is_local = isinstance(self.checkpoint_io, AtomicCheckpointIO) and not is_remote(filepath)
-        return Path(filepath).expanduser() if is_local else None
 
     def _is_unfit_to_save(self) -> bool:
         if self._fit is None or not self._module.trainer.interrupted:

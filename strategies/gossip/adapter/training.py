@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ from litflock.strategies.gossip.graphs.living import nearest_living
 from litflock.strategies.gossip.state import checkpoint
 from litflock.strategies.gossip.state.logbook import Key, Values
 from litflock.strategies.gossip.state.participation import Participation
+from litflock.strategies.gossip.state.store import Extent, NodeState
 from litflock.strategies.gossip.transport.links import GraphLinks
 from litflock.strategies.gossip.transport.living_peers import LivingPeers
 from litflock.strategies.gossip.transport.traffic import Traffic
@@ -130,10 +131,16 @@ class TrainingRun(EvaluationRun):
         nodes = self.nodes
         if section is not None:
             checkpoint.check_identity(section, {"participants": None, "has_faults": None, **self.identity})
+            if self.attendance and self.absences and section.get("living") == checkpoint.seated_nodes(section):
+                self.attendance.resume(section["living"], self.updater)
+            else:
+                section = checkpoint.with_stand_ins(section)
         goes_on = self.take_nodes(section)
         self.outcome.node_metrics.clear()
         self.outcome.absences = list(section.get("absences", [])) if section else []
-        self.outcome.bytes_sent = list(section["bytes_sent"]) if section else [0] * len(self.peers.ranks)
+        self.outcome.bytes_sent = (
+            [each["bytes_sent"] for each in section["nodes"]] if section else [0] * len(self.peers.ranks)
+        )
         if section is not None and "rule" in section:
             self.outcome.node_metrics.update(section["node_metrics"])
             self._monitored = section["monitored"]
@@ -144,6 +151,9 @@ class TrainingRun(EvaluationRun):
                 previous is not None and previous.attendance and len(previous.attendance.living) < len(self.peers.ranks)
             )
             self.attendance.needs_restart = bool(section.get("graph_changed") if section else had_gaps)
+            if isinstance(self.peers, LivingPeers) and self.peers.living != self.attendance.living:
+                # A host was lost before the first batch.
+                self.attendance.needs_restart = True
         self._starts_equal = not nodes.rule.has_started
         if goes_on and self._starts_equal:
             # A rule starts from equal nodes.
@@ -151,19 +161,31 @@ class TrainingRun(EvaluationRun):
         if self._starts_equal:
             self.position.steps = 0
 
-    def with_section(self, saved: dict[str, Any], path: Path | None) -> dict[str, Any]:
-        """Lightning's checkpoint with the nodes added. Every process must call it, and rank 0's result is whole."""
+    def with_section(self, saved: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+        """Lightning's checkpoint with the nodes added. Every process must call it, and the first's result is whole."""
         self.nodes.refuse_edits()
         self.nodes.checks.read()
-        neighbours = partial(nearest_living, self.attendance.graph) if self.attendance else None
-        sharded = self.settings.sharded_checkpoints
-        section = checkpoint.write_nodes(self.nodes, self.peers, saved, path, sharded, neighbours)
-        return self.with_header(saved, section) if self.peers.is_first else saved
+        extent = _extent_of(saved)
+        records = checkpoint.gather_records(self.nodes, self.peers, extent, folder, self.settings.sharded_checkpoints)
+        if not self.peers.is_first:
+            return saved
+        if self.attendance:
+            living = [node for node, record in records.items() if "tensors" in record]
+            for node, neighbour in nearest_living(self.attendance.graph, living).items():
+                records.setdefault(node, {"bytes_sent": self.outcome.bytes_sent[node]})["stand_in"] = neighbour
+        return self.with_records(saved, [records[node] for node in sorted(records)])
 
-    def with_header(self, saved: dict[str, Any], section: dict[str, Any]) -> dict[str, Any]:
-        """Add what the section holds beside the nodes."""
-        section.update(identity=self.identity, position=asdict(self.position), node_metrics=self.outcome.node_metrics)
-        section["absences"] = self.outcome.absences
+    def with_records(self, saved: dict[str, Any], records: list[NodeState]) -> dict[str, Any]:
+        section = {
+            **checkpoint.common_part(self.nodes, saved["state_dict"], _extent_of(saved)),
+            "nodes": records,
+            "identity": self.identity,
+            "position": asdict(self.position),
+            "node_metrics": self.outcome.node_metrics,
+            "absences": self.outcome.absences,
+        }
+        if self.attendance:
+            section.update(living=self.attendance.living, graph_changed=self.attendance.needs_restart)
         if "optimizer_states" in saved:
             logged = self.trainer.callback_metrics
             monitors = [config.monitor for config in self.trainer.lr_scheduler_configs]
@@ -325,6 +347,10 @@ class TrainingRun(EvaluationRun):
             self.nodes.start_equal()
         self.nodes.has_spread_edits = False
         return edited
+
+
+def _extent_of(saved: dict[str, Any]) -> Extent:
+    return "all" if "optimizer_states" in saved else "weights"
 
 
 def total_steps(trainer: Trainer) -> int | None:

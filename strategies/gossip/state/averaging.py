@@ -29,12 +29,13 @@ def spread_first(tensors: NodeTensors, peers: Peers) -> None:
     """Make every slot equal to rank 0's first, and hold once again what may be."""
     _fill(tensors, peers, slice(None), lambda rows: peers.copy_from_first(rows[0].clone()))
     tensors.share_again()
-    for name, tensor in tensors.shared.items() if peers.size > 1 else ():
-        tensors.set_shared(name, peers.copy_from_first(tensor.detach().clone()))
+    for name, tensor in tensors.shared.items():
+        if peers.size > 1 and name not in tensors.unsaved:
+            tensors.set_shared(name, peers.copy_from_first(tensor.detach().clone()))
 
 
 def spread_average(tensors: NodeTensors) -> None:
-    for stack in tensors.differing():
+    for stack in tensors.differing().values():
         stack[:-1] = stack[-1]
     tensors.restage()
 
@@ -81,11 +82,15 @@ def _mean(peers: Peers, shares: Sequence[float] | None, slots: Tensor) -> Tensor
 def _fill(tensors: NodeTensors, peers: Peers, slots: slice, combine: Callable[[Tensor], Tensor]) -> None:
     """Set `slots` to what `combine` makes of all slots' rows. One call per dtype keeps the messages few."""
     agree_on_shared(tensors, peers)
-    flat, *others = tensors.differing()
+    others = tensors.differing()
+    flat = others.pop("")
     for columns in flat.split(_COLUMNS, dim=1) if flat.numel() else ():
         columns[slots] = combine(columns)
-    for dtype in dict.fromkeys(stack.dtype for stack in others if stack.numel()):
-        stacks = [stack for stack in others if stack.dtype == dtype and stack.numel()]
+    for name in tensors.unsaved & others.keys() if peers.size > 1 else ():
+        stack = others.pop(name)
+        stack[slots] = stack[0].clone()
+    for dtype in dict.fromkeys(stack.dtype for stack in others.values() if stack.numel()):
+        stacks = [stack for stack in others.values() if stack.dtype == dtype and stack.numel()]
         rows = torch.cat([stack.reshape(len(stack), -1) for stack in stacks], dim=1)
         row = torch.cat([combine(columns) for columns in rows.split(_COLUMNS, dim=1)])
         for stack, part in zip(stacks, row.split([stack[0].numel() for stack in stacks]), strict=True):

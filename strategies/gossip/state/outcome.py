@@ -42,8 +42,8 @@ class Outcome:
         size = sum(peers.all_gather(sum(stack.nbytes for stack in self.stacks.values())))
         self.is_whole = peers.size == 1 or whatever_the_size or size <= GATHER_LIMIT_BYTES
         if peers.size > 1 and self.is_whole:
-            # A view would take its whole buffer along.
-            parts = peers.all_gather((nodes, {name: stack.clone() for name, stack in self.stacks.items()}))
+            self.stacks = {name: stack for name, stack in self.stacks.items() if name not in tensors.unsaved}
+            parts = peers.all_gather((nodes, self.stacks))
             self.nodes = [node for nodes, _ in parts for node in nodes]
             self.stacks = {name: torch.cat([stacks[name] for _, stacks in parts]) for name in self.stacks}
 

@@ -48,6 +48,7 @@ class NodeTensors:
         self.trained = {entry.name: entry.tensor for entry in self._trained}
         self.frozen = {name: entry.tensor for name, entry in self._kept.items() if entry.is_parameter}
         self.buffer_names = [name for name in self._kept if name not in self.frozen]
+        self.unsaved = unsaved_buffers(roots)
 
         #: The tensors that are held once.
         self.shared = {name: entry.tensor for name, entry in self._kept.items() if entry.may_be_constant}
@@ -136,10 +137,10 @@ class NodeTensors:
         columns = [memory.reshape(-1) for memory in self._shown.memory[: len(self._trained)]]
         return same_bits(torch.cat(columns or [self._flat[0]]), self._flat[self._shown.slot])
 
-    def differing(self) -> list[Tensor]:
-        """All that is kept per slot: the flat buffer, and the other stacks in the module's order."""
+    def differing(self) -> dict[str, Tensor]:
+        """All that is kept per slot: the flat buffer, under no name, and the other stacks in the module's order."""
         self.synchronize()
-        return [self._flat, *(self._own[name] for name in self._kept if name in self._own)]
+        return {"": self._flat} | {name: self._own[name] for name in self._kept if name in self._own}
 
     def restage(self) -> None:
         """After a write to what `differing` gave."""
@@ -366,6 +367,12 @@ class NodeTensors:
             if written:
                 self._own[name][slot] = written[name]
         self._index()
+
+
+def unsaved_buffers(roots: Mapping[str, nn.Module]) -> set[str]:
+    """Those that no `state_dict` has. They are no part of the model and may be a memory bank, so none is sent."""
+    entries = (entry for prefix, root in roots.items() for entry in entries_of(root, prefix))
+    return {entry.name for entry in entries if entry.key in entry.owner._non_persistent_buffers_set}
 
 
 def _of_same_shape(entry: Entry, current: Tensor | None, before: Tensor) -> Tensor:

@@ -44,7 +44,10 @@ class Peers:
     @property
     def held(self) -> list[int]:
         """The nodes of this process, in the order of their rows."""
-        return np.flatnonzero(self.ranks == self.rank).tolist()
+        return self.nodes_of([self.rank])
+
+    def nodes_of(self, ranks: list[int]) -> list[int]:
+        return np.flatnonzero(np.isin(self.ranks, ranks)).tolist()
 
     @property
     def is_first(self) -> bool:

@@ -2,6 +2,6 @@
 
 from litflock.strategies.gossip.adapter.loaders.base import Readers, sample_counts
 from litflock.strategies.gossip.adapter.loaders.choice import training_loader
-from litflock.strategies.gossip.adapter.loaders.evaluation import evaluation_loader, is_per_site
+from litflock.strategies.gossip.adapter.loaders.evaluation import evaluation_loader, is_per_process, is_per_site
 
-__all__ = ["Readers", "evaluation_loader", "is_per_site", "sample_counts", "training_loader"]
+__all__ = ["Readers", "evaluation_loader", "is_per_process", "is_per_site", "sample_counts", "training_loader"]

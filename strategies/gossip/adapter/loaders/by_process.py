@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from litflock.strategies.gossip.adapter.loaders.base import Readers
 from litflock.strategies.gossip.errors import UnsupportedError
+from litflock.strategies.gossip.state.streams import borrowed_generators, seed_generators
 from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.transport.sameness import all_hold
 
 _DEPTH = 6
 _END = object()
@@ -55,14 +59,35 @@ def interleaved(parts: Iterable[Iterable[Any]]) -> Iterator[Any]:
     return (each for turn in itertools.zip_longest(*parts, fillvalue=_END) for each in turn if each is not _END)
 
 
-def differs_by_process(batches: Any, peers: Peers) -> bool:
-    """Whether the processes have read different things. Every process must call it."""
-    if peers.size == 1:
+def differs_by_process(content: Any, peers: Peers) -> bool:
+    """Whether the processes have read different things. Nothing more than that leaves them. All must call it."""
+    return peers.size > 1 and not all_hold(_digest(content), peers)
+
+
+def is_own_set(loader: Any, readers: Readers) -> bool:
+    """Whether the processes' indexed loaders have different data sets, going by their lengths and a few samples."""
+    if readers.peers.size == 1:
         return False
-    digest = hashlib.blake2b()
-    for part in _leaves(batches, _DEPTH):
+    dataset, size = loader.dataset, sized_len(loader.dataset)
+    # Only these samplers say that the keys are positions.
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    has_positions = size and isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler)
+
+    def samples() -> bytes:
+        with borrowed_generators():
+            seed_generators(0)
+            return _digest([dataset[index] for index in (0, size // 2, size - 1)] if size and has_positions else [])
+
+    # Where augmentation has a generator of its own, samples tell nothing.
+    is_steady = all(readers.peers.all_gather((digest := samples()) == samples()))
+    return differs_by_process([size, digest if is_steady else None], readers.peers)
+
+
+def _digest(content: Any) -> bytes:
+    digest = hashlib.sha256()
+    for part in _leaves(content, _DEPTH):
         digest.update(part)
-    return len(set(peers.all_gather(digest.digest()))) > 1
+    return digest.digest()
 
 
 def _as_rank(sampler: Any, rank: int) -> Any:

@@ -1,15 +1,22 @@
-"""Validation and test loaders: the whole set for every node, or each site's own."""
+"""Validation and test loaders: one set for all nodes, each process's own, or each site's. No batch is ever sent."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from lightning.fabric.utilities.data import sized_len
 from lightning_utilities import apply_to_collection
-from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from litflock.common.batches import NodeBatches
-from litflock.common.checkpoints import on_cpu
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.loaders.base import (
@@ -23,6 +30,7 @@ from litflock.strategies.gossip.adapter.loaders.base import (
 from litflock.strategies.gossip.adapter.loaders.by_process import (
     differs_by_process,
     draws_of_all_ranks,
+    is_own_set,
     is_plain_distributed,
     replicas_of,
 )
@@ -37,29 +45,47 @@ _NO_WORKERS = {
 
 def evaluation_loader(loader: Any, readers: Readers) -> Any:
     """Most loaders stay as they are."""
-    loader = loader.original if isinstance(loader, _Wrapper) else loader
-    whole = _with_all_samples(loader, readers.peers) if is_indexed(loader) else _with_all_batches(loader, readers)
-    if (shards := shards_of(loader)) is None or len(shards) != readers.nodes:
-        return whole
-    if not isinstance(loader, DataLoader) or loader.batch_size is None:
-        raise UsageError("Evaluation data that is split by node needs a plain DataLoader with a `batch_size`.")
-    return _PerSite(whole, [shards[node] for node in readers.peers.held])
+    loader, peers = loader.original if isinstance(loader, _Wrapper) else loader, readers.peers
+    if (shards := shards_of(loader)) is not None and len(shards) == readers.nodes:
+        if not isinstance(loader, DataLoader) or loader.batch_size is None:
+            raise UsageError("Evaluation data that is split by node needs a plain DataLoader with a `batch_size`.")
+        own = [shards[node] for node in peers.held]
+        pooled = _with_all_samples(loader, peers) if peers.size == 1 else loader_of_shard(loader, _joined(own))
+        return _PerSite(loader, pooled, own, is_per_process=peers.size > 1)
+    if is_indexed(loader):
+        if not is_own_set(loader, readers):
+            return _with_all_samples(loader, peers)
+        # Another host's draws say nothing of this set.
+        return _Wrapper(loader, _with_all_samples(loader, Peers(0, np.zeros(1, dtype=np.int64), peers.device)))
+    if peers.size == 1 or isinstance(loader, Iterator):
+        return loader
+    first = list(itertools.islice(readers.seeded(loader, ALL_NODES, "evaluation"), 1))
+    return _Wrapper(loader, loader) if differs_by_process([sized_len(loader), first], peers) else loader
 
 
 def is_per_site(loaders: Any) -> bool:
-    found: list[_PerSite] = []
-    apply_to_collection(loaders, _PerSite, found.append)
+    """Whether some nodes are scored on other data than others."""
+    found: list[_Wrapper] = []
+    apply_to_collection(loaders, _Wrapper, found.append)
     return bool(found)
 
 
+def is_per_process(loader: Any) -> bool:
+    """Whether the average model gets other data on each process."""
+    return isinstance(loader, _Wrapper) and loader.is_per_process
+
+
 class _Wrapper:
-    def __init__(self, loader: Any, length: int | None) -> None:
-        self.original, self._length = loader, length
+    """Stands for the user's loader, and gives what this process has: the batches of `own`."""
+
+    def __init__(self, original: Any, own: Any, is_per_process: bool = True) -> None:
+        self.original, self._own, self.is_per_process = original, own, is_per_process
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._own)
 
     def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("This loader has no length.")
-        return self._length
+        return len(self._own)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "original":
@@ -68,36 +94,25 @@ class _Wrapper:
 
 
 class _PerSite(_Wrapper):
-    """Each node reads its own site, and the average model all of them. A site that has run out gives None."""
+    """Each node reads its own site, and the average model all sites of its process. One that has run out gives None."""
 
-    def __init__(self, pooled: Any, shards: list[Any]) -> None:
-        super().__init__(pooled, sized_len(pooled))
+    def __init__(self, original: Any, pooled: Any, shards: list[Any], is_per_process: bool) -> None:
+        super().__init__(original, pooled, is_per_process)
         self._shards = shards
 
     def __iter__(self) -> Iterator[Any]:
-        return self._for_trainer() if internals.is_read_by_trainer() else iter(self.original)
+        return self._for_trainer() if internals.is_read_by_trainer() else iter(self._own)
 
     def _for_trainer(self) -> Iterator[NodeBatches]:
         sites = [loader_of_shard(self.original, shard, **_NO_WORKERS) for shard in self._shards]
-        for batches in itertools.zip_longest(*sites, self.original):
+        for batches in itertools.zip_longest(*sites, self._own):
             yield NodeBatches(list(batches))
 
 
-class _Gathered(_Wrapper):
-    """A stream of which each process reads a share. They hand their batches round, so that every node sees all."""
-
-    def __init__(self, loader: Any, peers: Peers) -> None:
-        lengths = peers.all_gather(sized_len(loader))
-        super().__init__(loader, None if None in lengths else sum(lengths))
-        self._peers = peers
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._for_trainer() if internals.is_read_by_trainer() else iter(self.original)
-
-    def _for_trainer(self) -> Iterator[Any]:
-        own = iter(self.original)
-        while any(by_rank := self._peers.all_gather(on_cpu(list(itertools.islice(own, 1))))):
-            yield from itertools.chain.from_iterable(by_rank)
+def _joined(shards: list[Any]) -> Any:
+    if len(shards) == 1:
+        return shards[0]
+    return ChainDataset(shards) if isinstance(shards[0], IterableDataset) else ConcatDataset(shards)
 
 
 def _with_all_samples(loader: DataLoader[Any], peers: Peers) -> DataLoader[Any]:
@@ -116,10 +131,3 @@ def _with_all_samples(loader: DataLoader[Any], peers: Peers) -> DataLoader[Any]:
     else:
         sampler = SequentialSampler(loader.dataset)  # type: ignore[arg-type]
     return DataLoader(loader.dataset, loader.batch_size, sampler=sampler, drop_last=loader.drop_last, **settings)
-
-
-def _with_all_batches(loader: Any, readers: Readers) -> Any:
-    if readers.peers.size == 1 or isinstance(loader, Iterator):
-        return loader
-    first = list(itertools.islice(readers.seeded(loader, ALL_NODES, "evaluation"), 1))
-    return _Gathered(loader, readers.peers) if differs_by_process(first, readers.peers) else loader

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSamp
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter.loaders.base import ALL_NODES, NodeLoader, worker_settings
 from litflock.strategies.gossip.adapter.loaders.by_process import (
-    differs_by_process,
     draws_of_all_ranks,
+    is_own_set,
     is_plain_distributed,
     replicas_of,
 )
@@ -61,29 +61,22 @@ class IndexedLoader(NodeLoader):
         return max(map(len, self._shards))
 
     def _count_draws(self) -> int:
-        sampler, peers = self._sampler, self._readers.peers
+        readers, sampler, peers = self._readers, self._sampler, self._readers.peers
+        # On one host, sets of one length are taken for one set, as DDP takes them.
+        if (readers.is_split_by_process or readers.trainer.num_nodes > 1) and is_own_set(self.original, readers):
+            _refuse_own_sets()
         if is_plain_distributed(sampler):
             total = len(self.original.dataset)
         elif (total := sized_len(sampler)) is None:  # type: ignore[assignment]
             raise UsageError(f"{type(sampler).__name__} has no length, so it cannot be split. Give it `__len__`.")
         elif replicas_of(sampler) > 1:
             total = len(self._draw(0))
-        if peers.size > 1 and (len(set(peers.all_gather(total))) > 1 or self._has_own_samples()):
-            raise UnsupportedError(
-                "Each process has a data set of its own, of which gossip would deal out only a part. Give every "
-                "process the whole set, or give each node its own with NodeDataModule."
-            )
+        if len(set(peers.all_gather(total))) > 1:
+            _refuse_own_sets()
         if total < self._nodes:
             what = "batches" if self._own_batches else "samples"
             raise UsageError(f"{total} {what} are too few for {self._nodes} nodes. Use fewer nodes or more data.")
         return total
-
-    def _has_own_samples(self) -> bool:
-        is_builtin = type(self._sampler) is SequentialSampler or self._only_shuffles
-        if not (self._readers.is_split_by_process and is_builtin and len(self.original.dataset)):
-            return False
-        first = self._reader[[(ALL_NODES, 0, 0 if self._own_batches else [0])]]
-        return differs_by_process(first, self._readers.peers)
 
     @property
     def _only_shuffles(self) -> bool:
@@ -193,6 +186,13 @@ class IndexedLoader(NodeLoader):
                 f"{type(self._sampler).__name__} draws other samples on each process, of which gossip would deal out "
                 "only a part. Let it draw all of them, or give it the attributes `num_replicas` and `rank`."
             )
+
+
+def _refuse_own_sets() -> None:
+    raise UnsupportedError(
+        "Each process has a data set of its own, of which gossip would deal out only a part. Give every process the "
+        "whole set, in the same order, or give each node its own with NodeDataModule."
+    )
 
 
 class _Reader(Dataset[list[Any]]):

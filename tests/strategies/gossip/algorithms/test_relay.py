@@ -23,6 +23,7 @@ def test_a_checkpoint_with_16_bit_messages_and_no_copy_of_what_was_sent_resumes(
 
     whole = run(enable_checkpointing=True, callbacks=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
     saved = torch.load(tmp_path / "epoch=0.ckpt", weights_only=True)
-    del saved["gossip"]["rule"]["link_state"]["sent"]
+    for record in saved["gossip"]["nodes"]:
+        del record["link_state"]["sent"]
     torch.save(saved, tmp_path / "old.ckpt")
     torch.testing.assert_close(weights_of(run(resume=tmp_path / "old.ckpt")), weights_of(whole), rtol=0, atol=0.01)

@@ -71,7 +71,7 @@ def test_a_checkpoint_holds_them_once_and_resumes():
     assert Path("once.ckpt").stat().st_size < sum(sizes.values()) + 2 * (NODES + 1) * trained + 50_000
     assert_close(node_states(gossip(make(), ckpt_path="once.ckpt")), node_states(gossip(make())), 0)
     stored = torch.load("once.ckpt", weights_only=True)
-    assert torch.equal(stored["gossip"]["tensors"]["model.base.weight"][3], module.model.base.weight)
+    assert torch.equal(stored["state_dict"]["model.base.weight"], module.model.base.weight)
 
 
 def test_a_module_may_leave_its_frozen_weights_out_of_the_checkpoint():
@@ -85,7 +85,8 @@ def test_a_module_may_leave_its_frozen_weights_out_of_the_checkpoint():
         return module
 
     gossip(make(), max_epochs=1).save_checkpoint("lean.ckpt")
-    assert "model.base.weight" not in torch.load("lean.ckpt", weights_only=True)["gossip"]["tensors"]
+    section = torch.load("lean.ckpt", weights_only=True)["gossip"]
+    assert "model.base.weight" not in {**section["common"], **section["nodes"][0]["tensors"]}
     assert_close(node_states(gossip(make(), ckpt_path="lean.ckpt")), node_states(gossip(make())), 0)
 
 

@@ -68,7 +68,7 @@ def killed_and_back(folder, rule, victim):
 def test_a_killed_host_comes_back_and_one_with_another_model_is_refused(rule, victim, tmp_path):
     codes, logs, results, steps = run_alone(killed_and_back, tmp_path, rule, victim)
     assert codes == [0] * HOSTS, "\n".join(logs)
-    assert "cannot join the job at this address, because it has model=Blobs" in logs[victim]
+    assert "cannot join the job at this address, because it differs in the model's" in logs[victim]
     assert logs[1].count(f"because rank {victim} (node {victim}) died") == 1
     assert all(result == results[0] for result in results) and results[0]["accuracy"] > 0.9
     (absence,) = results[0]["absences"]
