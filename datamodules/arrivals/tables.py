@@ -8,19 +8,28 @@ from litflock.datamodules.arrivals.headings import Heading, is_unit, read_headin
 
 #: A line's number, and its text.
 Line = tuple[int, str]
+#: What a spreadsheet leaves at the end of a line.
+PADDING = ",;\t \x1a"
+_SEPARATORS = "\t;|,"
+_SUMMARY = re.compile(r"((grand|sub) ?)?(total|sum|mean|average)s?:?", re.I)
 _PLAIN = "Save the gaps alone, one number a line."
 
 
 def trace_column(lines: list[Line], name: str) -> list[Line]:
     """The column whose heading names gaps or times, with that heading. Lines that are no table stay as they are."""
+    lines = _without_titles(lines)
     if len(lines) < 2:
         return lines
-    title = lines[0][1]
-    separator = next((mark for mark in "\t;|," if mark in title and any(mark in line for _, line in lines[1:])), None)
+    title = lines[0][1].rstrip(PADDING)
+    separator = next(
+        (mark for mark in _SEPARATORS if mark in title and any(mark in line for _, line in lines[1:])), None
+    )
     if separator is None or not re.search(r"[^\W\d_]{2}", title):
         return lines
     try:
-        names, *rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for _, line in lines)
+        names, *rows = (
+            next(csv.reader([line.rstrip(PADDING)], delimiter=separator, skipinitialspace=True)) for _, line in lines
+        )
     except csv.Error:
         return lines
     if len(names) < 2:  # the separator was in quotes
@@ -37,7 +46,12 @@ def trace_column(lines: list[Line], name: str) -> list[Line]:
         row += [""] * (column + 1 - len(row))
         if len(row) > len(names):
             raise UsageError(f"{name} has {line!r:.40} at line {number}, which does not fit its heading. {_PLAIN}")
-    return [(number, row[column]) for (number, _), row in zip(lines, [names, *rows], strict=True)]
+    kept = zip(lines, [names, *rows], strict=True)
+    return [
+        (number, row[column])
+        for (number, _), row in kept
+        if row is names or not column or not _SUMMARY.fullmatch(row[0].strip())
+    ]
 
 
 def check_for_row_numbers(cells: list[Line], name: str) -> None:
@@ -46,6 +60,17 @@ def check_for_row_numbers(cells: list[Line], name: str) -> None:
     numbers = [int(start[1]) for start in starts if start]
     if len(numbers) == len(cells) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
         raise UsageError(f"{name} counts up before its commas, so it may have a column of row numbers. {_PLAIN}")
+
+
+def _without_titles(lines: list[Line]) -> list[Line]:
+    """A heading that names its unit needs nothing of the words above it."""
+    for index, (_, line) in enumerate(lines):
+        cells = re.split(f"[{_SEPARATORS}]", line)
+        if any(re.fullmatch(r"[\W\d_]*\d[\W\d_]*", cell) for cell in cells):
+            break
+        if any(_likelihood(heading) and heading.units for heading in map(read_heading, cells) if heading):
+            return lines[index:]
+    return lines
 
 
 def _likelihood(heading: Heading | None) -> int:

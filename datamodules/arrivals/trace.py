@@ -11,7 +11,7 @@ from typing import Any
 from litflock.common.errors import UsageError
 from litflock.common.text import read_text
 from litflock.datamodules.arrivals.headings import Heading, read_heading
-from litflock.datamodules.arrivals.tables import check_for_row_numbers, trace_column
+from litflock.datamodules.arrivals.tables import PADDING, check_for_row_numbers, trace_column
 
 MAX_TRACE_BYTES = 64 * 2**20
 MAX_GAP_SECONDS = 86_400
@@ -20,7 +20,7 @@ _HEADINGS = "Write one number a line, under a heading that says what they are: g
 #: Recorded gaps go up and down. So many distinct values in rising order are more likely times of arrival.
 _RISING_VALUES = 8
 # A spreadsheet's error, such as #DIV/0! or #N/A, is a lost gap and no comment.
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*|^sep=.?$")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*|^sep=.?$|^```\w*$")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.I)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
@@ -67,7 +67,7 @@ def _checked(entries: Iterable[tuple[str, Any]], name: str) -> list[float]:
 
 def _from_lines(text: str, name: str) -> list[float]:
     lines = text.split("\n")
-    rows = [(number, row) for number, line in enumerate(lines, 1) if _cell(row := _row(line))]
+    rows = [(number, row) for number, line in enumerate(lines, 1) if _cell(row := _COMMENT.sub("", line))]
     cells = [(number, _cell(cell)) for number, cell in trace_column(rows, name)]
     # `diff` leaves the first gap empty.
     cells = [entry for index, entry in enumerate(cells) if entry[1] or index != 1]
@@ -128,13 +128,9 @@ def _numbers(numbered: list[tuple[int, str]]) -> list[tuple[str, Any]]:
     return [(place, _number(cell)) for place, cell in cells]
 
 
-def _row(line: str) -> str:
-    """A line without its comment, and without a spreadsheet's empty columns at its end."""
-    return _COMMENT.sub("", line).rstrip(",;\t \x1a")
-
-
 def _cell(text: str) -> str:
-    return text.strip().strip("\"'\ufeff").strip().replace("−", "-")
+    """Without the quotes and the empty columns of a spreadsheet."""
+    return text.strip().rstrip(PADDING).strip("\"'\ufeff").strip().replace("−", "-")
 
 
 def _number(cell: str) -> float | str:

@@ -47,7 +47,11 @@ def load_partition(path: str | os.PathLike[str], labels: Any = None) -> list[Ind
 
 
 def _is_shard(row: Any) -> bool:
-    return isinstance(row, list) and bool(row) and all(type(index) is int and 0 <= index < 2**63 for index in row)
+    return isinstance(row, list) and bool(row) and all(map(_is_index, row))
+
+
+def _is_index(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 2**53 and value % 1 == 0
 
 
 def _digest(labels: Any) -> str:

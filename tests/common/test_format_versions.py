@@ -5,10 +5,15 @@ import pytest
 from litflock.common.errors import UsageError
 from litflock.common.formats import read_json
 from litflock.config.parser import CommandParser
+from litflock.datamodules.partitioners import load_partition
 from litflock.serving.clients import read_clients
 
 READERS = {
     "json": ('{"format_version": VERSION}', lambda path: read_json(path, "file", version=1)["format_version"] == 1),
+    "partition": (
+        '{"format_version": VERSION, "indices": [[2.0]]}',
+        lambda path: load_partition(path)[0].tolist() == [2],
+    ),
     "settings": ("format_version: VERSION", lambda path: CommandParser().settings_in(path, "file") == {}),
     "clients": ("format_version: VERSION\nclients:\n- arch: lenet5", lambda path: len(read_clients(path)) == 1),
 }

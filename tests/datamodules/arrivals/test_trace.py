@@ -61,6 +61,7 @@ def test_times_of_arrival_become_gaps(text):
         "Gap (s);p99\n0,012;1\n0,005;2\n0,007;3\n",
         "id, arrival_time_ms\n0, 100\n1, 112\n2, 117\n3, 124\n",
         ",arrival_time_ms,gap_ms\n0,100,\n1,112,12.0\n2,117,5.0\n3,124,7.0\n",
+        "```csv\nOur gateway,\n,\nid,gap_ms\n1,12\n2,5\n3,7\nTotal,24\n```\n",
         "Gap, s\n0,012\n0,005\n0,007\n",
     ],
 )
@@ -106,6 +107,7 @@ def test_rising_gaps_need_a_heading_that_says_so():
         ("gap_ms\n1,12\n2,5\n3,7", "row numbers"),
         ("id, gap_ms\n1,12\n5,5", "may be decimal or not"),
         ("id,latency_ms\n1,12", "no single one names the gaps"),
+        ("id,gap_ms\n1,\n2,\n3,", "not a number"),
         ("id,gap_ms\n1,12,5", "line 2, which does not fit"),
         ("id,gap_ms\n1,12\n2,\n3,7", "line 3, which is not a number"),
         ("inf", "over a day"),
