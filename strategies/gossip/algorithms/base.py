@@ -4,7 +4,7 @@ A process holds k of the N nodes. Every tensor here has one row per node held, a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -95,6 +95,8 @@ class Step:
     #: A rule that steps `x` by its own arithmetic calls this afterwards, in place of `local_step`.
     finish_own_step: Callable[[], None] = lambda: None
     parameter_groups: ParameterGroups | None = None
+    #: For such a rule: each node's `groups.settings` where a hook has made them differ, and otherwise None.
+    settings_by_node: Callable[[], Sequence[Sequence[Mapping[str, Any]]] | None] = lambda: None
 
     @property
     def groups(self) -> ParameterGroups:

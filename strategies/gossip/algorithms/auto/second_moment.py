@@ -25,7 +25,9 @@ class SecondMoment:
     """
 
     def __init__(self, means: Means | None, nodes: int) -> None:
-        self._means, self._nodes, self.is_shared = means, nodes, means is not None
+        self._means = means
+        self._nodes = nodes
+        self.is_shared = means is not None
 
     def start(self, step: Step, like: Tensor) -> None:
         step.state["square"] = torch.zeros_like(like)
@@ -86,7 +88,9 @@ class SecondMoment:
             step.state["square"].add_(excess.mul_(term("take_square") * window))
             anchor.copy_(step.x)
             reach.zero_()
-        reach.add_(term("reach"))
+        # Where the nodes' rates differ, the model moves by their mean.
+        own = term("reach")
+        reach.add_(own.mean(0) if isinstance(own, Tensor) and own.dim() == 2 else own)
 
 
 def _less_share(gradient: Tensor, momentum: Tensor, filled: float | Tensor) -> Tensor:
