@@ -106,7 +106,7 @@ def _tagged(value: Any, tensors: list[Tensor]) -> Any:
         return [kind, [[_tagged(key, tensors), _tagged(item, tensors)] for key, item in value.items()]]
     for name, container in _CONTAINERS.items():
         if isinstance(value, container):
-            return [name, [_tagged(item, tensors) for item in value]]  # type: ignore[attr-defined]
+            return [name, [_tagged(item, tensors) for item in value]]
     if isinstance(value, bytes):
         return ["bytes", value.hex()]
     if isinstance(value, PurePath):
