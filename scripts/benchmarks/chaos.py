@@ -81,7 +81,7 @@ def _faults_of(job: Job) -> list[str]:
         faults.append("the hosts that finished hold different models")
     try:
         saved = load_checkpoint(job.folder / "last.ckpt")
-        if len(saved["gossip"]["per_node"]) != HOSTS:
+        if len(saved["gossip"]["nodes"]) != HOSTS:
             faults.append("the checkpoint lacks a node")
     except Exception as error:
         faults.append(f"the checkpoint does not load: {error}")

@@ -14,6 +14,7 @@ from lightning.pytorch import seed_everything
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from litflock.common.messages import broadcast_value
 from litflock.config.parser import command_parser
 from litflock.scripts.benchmarks.hosts import run_module
 from litflock.scripts.benchmarks.like_pooled.text import NODE_BATCH, ByteModel, read_windows
@@ -73,9 +74,8 @@ def measure(config: Any) -> None:
     diloco = GossipStrategy(algorithm=config.algorithm, local_steps=config.local_steps)
     runs = {config.algorithm: train(windows, config.steps, diloco, hosts=hosts)}
     # DDP's schedule spans the steps that it has time for.
-    equal_time = [SHORT_RUN * runs[config.algorithm].seconds / train(windows, SHORT_RUN, "ddp", hosts=hosts).seconds]
-    dist.broadcast_object_list(equal_time)
-    runs["DDP"] = train(windows, max(2, round(equal_time[0])), "ddp", hosts=hosts)
+    equal_time = SHORT_RUN * runs[config.algorithm].seconds / train(windows, SHORT_RUN, "ddp", hosts=hosts).seconds
+    runs["DDP"] = train(windows, max(2, round(broadcast_value(equal_time))), "ddp", hosts=hosts)
     runs["dsgd"] = train(windows, 4 * SHORT_RUN, GossipStrategy(algorithm="dsgd"), hosts=hosts)
     if dist.get_rank() == 0:
         step_seconds, ddp_rate = alone.seconds / alone.steps, runs["DDP"].steps / runs["DDP"].seconds

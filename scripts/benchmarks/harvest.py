@@ -26,12 +26,16 @@ SLOW_RANK_SECONDS = 0.02
 
 
 class SlowFirstRank(Callback):
+    reads_weights = False
+
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         if trainer.is_global_zero:
             time.sleep(SLOW_RANK_SECONDS)
 
 
 class Alternate(Callback):
+    reads_weights = False
+
     def __init__(self, harvester: IdleHarvester) -> None:
         self.harvester = harvester
 
