@@ -15,7 +15,7 @@ from litflock.strategies.gossip.adapter.gradients import GradientPreparation
 from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.adapter.skew import SkewWarning
 from litflock.strategies.gossip.algorithms import Algorithm, Step
-from litflock.strategies.gossip.errors import DivergedError, UnsupportedError
+from litflock.strategies.gossip.errors import DivergedError
 from litflock.strategies.gossip.state.nodes import Nodes
 from litflock.strategies.gossip.state.streams import Position
 from litflock.strategies.gossip.transport.links import GraphLinks
@@ -95,17 +95,18 @@ class Updater:
                 nodes.accept_weights()
                 nodes.each(lambda _: optimizer.step(**kwargs), "optimizer_step", with_grads=True)
 
+        def settings_by_node() -> list[list[dict[str, Any]]] | None:
+            if nodes.attributes.agree_on(optimizer.param_groups):
+                return None
+            nodes.accept_weights()
+            return nodes.each(lambda _: [dict(group) for group in optimizer.param_groups], "optimizer_step")
+
         def finish_own_step() -> None:
-            if not nodes.attributes.agree_on(optimizer.param_groups):
-                raise UnsupportedError(
-                    f"The nodes' optimizers have unequal settings, but the rule {algorithm.name!r} needs one rate for "
-                    "all. Return the scheduler from configure_optimizers, so that it goes by the nodes' mean."
-                )
             # With no gradients on show this moves nothing, and tells the schedulers that a step was taken.
             optimizer.step(**kwargs)
             self._refuse_divergence(tensors.x, "weights")
 
-        self._update(local_step, clipping=clipping, finish_own_step=finish_own_step)
+        self._update(local_step, clipping=clipping, finish_own_step=finish_own_step, settings_by_node=settings_by_node)
         tensors.set_has_grad(False)
 
     @contextmanager

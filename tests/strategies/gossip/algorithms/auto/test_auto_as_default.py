@@ -1,10 +1,12 @@
 """`auto` is the default rule, so it takes every run that plain gossip takes."""
 
+from functools import partial
+
 import pytest
 import torch
 from lightning.pytorch import Trainer
 from plain_gossip import QUIET
-from pooled_problems import InOrder, Model, mlp, node_losses, one_class_sites, pooled_loss
+from pooled_problems import InOrder, Model, fit, mlp, node_losses, one_class_sites, pooled_loss
 from rule_fixtures import Quadratic, fit_quadratic, problem, weights_of
 from torch import optim
 
@@ -73,3 +75,18 @@ def test_an_averaging_rate_is_applied_as_under_dsgd_and_its_cost_is_named():
 
     with pytest.warns(UserWarning, match="Leave averaging_rate at 1"):
         torch.testing.assert_close(weights("auto"), weights("dsgd"), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("optimizer", [partial(optim.SGD, momentum=0.5), partial(optim.AdamW, weight_decay=0.1)])
+def test_a_rate_that_each_node_sets_for_itself_is_that_node_s(optimizer):
+    class OwnRates(Model):
+        def training_step(self, batch, index):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * (1 + int(batch[1][0]))
+            return super().training_step(batch, index)
+
+    def weights(rule, **strategy):
+        module = OwnRates(mlp(), lambda m: optimizer([{"params": each.parameters()} for each in m.network[::2]], 0.01))
+        return weights_of(fit(module, one_class_sites(4, 24), rule, strategy=strategy))
+
+    torch.testing.assert_close(weights("auto:rule=dsgd,second_moment=false"), weights("dsgd"), rtol=0, atol=1e-12)
+    assert weights("auto", **LATE).isfinite().all()
