@@ -20,6 +20,7 @@ from litflock.strategies.gossip.state.faults import FaultSchedule
 
 pytestmark = quiet_opacus
 SIZES = [8, 12, 16, 16, 5]
+AUTO = {"algorithm": "auto"}
 Noisy = partial(Private, noise_multiplier=1.0)
 
 
@@ -138,7 +139,7 @@ class Stores(Private):
 @pytest.mark.parametrize(
     ("make", "strategy"),
     [
-        (Noisy, {}),
+        (Noisy, AUTO),
         (partial(Stores, noise_multiplier=1.0), {"sharded_checkpoints": True}),
         (partial(Noisy, **{**ADAPTIVE, "unclipped_num_std": 1.0}), {}),
         (Noisy, {"algorithm": "fedavg", "participation": 0.4}),
@@ -165,12 +166,15 @@ def test_a_second_fit_goes_on_with_each_nodes_account_and_another_trainer_with_t
 
 @pytest.mark.parametrize("epochs", [1, 2])
 def test_a_checkpoint_without_accounts_is_charged_for_all_of_its_steps(epochs, tmp_path):
-    gossip(Noisy(), sites(SIZES), max_epochs=1).save_checkpoint(path := tmp_path / "last.ckpt")
+    gossip(Noisy(), sites(SIZES), strategy=AUTO, max_epochs=1).save_checkpoint(path := tmp_path / "last.ckpt")
     saved = torch.load(path, weights_only=True)
     for record in saved["gossip"]["per_node"]:
         del record["privacy"]
+    # In such a checkpoint, auto has not looked inside Opacus's optimizer.
+    saved["gossip"]["identity"]["algorithm_settings"]["optimizer"] = None
     torch.save(saved, path)
-    assert histories(gossip(Noisy(), sites(SIZES), ckpt_path=path, max_epochs=epochs)) == spent(4 * epochs)
+    resumed = gossip(Noisy(), sites(SIZES), strategy=AUTO, ckpt_path=path, max_epochs=epochs)
+    assert histories(resumed) == spent(4 * epochs)
 
 
 def test_a_node_that_takes_a_neighbours_record_is_charged_at_its_own_rate(tmp_path):
