@@ -47,7 +47,9 @@ class Updater:
         self._preparation, self._columns = GradientPreparation(trainer, nodes), Columns(trainer, tensors)
         self._batch_norms = batch_norms(trainer.lightning_module, tensors)
         self._statistics = [name for layer in self._batch_norms.values() for name in (layer.mean, layer.variance)]
-        floats = (name for name in tensors.buffer_names if tensors.stacks[name].is_floating_point())
+        # A buffer that is no part of the model may hold a value from a batch, and so never leaves its process.
+        kept = tensors.unsaved if trainer.world_size > 1 else ()
+        floats = (n for n in tensors.buffer_names if n not in kept and tensors.stacks[n].is_floating_point())
         self._mixed_buffers = [
             name
             for name in floats
