@@ -105,8 +105,8 @@ def test_a_checkpoint_between_accumulated_batches_holds_no_gradient(tmp_path):
         train = sites([2 * BATCH] * NODES, seed=seed)
         gossip(Private(), train, callbacks=[Saves()], accumulate_grad_batches=2, max_epochs=1)
         section = torch.load(tmp_path / "half.ckpt", weights_only=True)["gossip"]
-        records = [{key: part for key, part in each.items() if key != "logged"} for each in section["per_node"]]
-        return repr([records, section["rule"], section["tensors"]])
+        records = [{key: part for key, part in each.items() if key != "logged"} for each in section["nodes"]]
+        return repr([records, section["rule"], section["common"]])
 
     assert saved(0) == saved(100)
 

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from litflock.strategies import shared
 from litflock.strategies.gossip.adapter.privacy.histories import worst_of
-from litflock.strategies.gossip.state import checkpoint
 from litflock.strategies.gossip.state.faults import FaultSchedule
 
 pytestmark = quiet_opacus
@@ -168,7 +167,7 @@ def test_a_second_fit_goes_on_with_each_nodes_account_and_another_trainer_with_t
 def test_a_checkpoint_without_accounts_is_charged_for_all_of_its_steps(epochs, tmp_path):
     gossip(Noisy(), sites(SIZES), strategy=AUTO, max_epochs=1).save_checkpoint(path := tmp_path / "last.ckpt")
     saved = torch.load(path, weights_only=True)
-    for record in saved["gossip"]["per_node"]:
+    for record in saved["gossip"]["nodes"]:
         del record["privacy"]
     # In such a checkpoint, auto has not looked inside Opacus's optimizer.
     saved["gossip"]["identity"]["algorithm_settings"]["optimizer"] = None
@@ -178,12 +177,9 @@ def test_a_checkpoint_without_accounts_is_charged_for_all_of_its_steps(epochs, t
 
 
 def test_a_node_that_takes_a_neighbours_record_is_charged_at_its_own_rate(tmp_path):
-    trainer = gossip(Noisy(), sites(SIZES), max_epochs=1)
-    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    saved, run = torch.load(path, weights_only=True), trainer.strategy._fit
-    with run.attached():
-        saved["gossip"].update(checkpoint.handed_over(run.nodes, 2, list(range(NODES)), [0] * NODES))
-    saved["gossip"]["graph_changed"] = False
+    gossip(Noisy(), sites(SIZES), max_epochs=1).save_checkpoint(path := tmp_path / "last.ckpt")
+    saved = torch.load(path, weights_only=True)
+    saved["gossip"]["nodes"] = [saved["gossip"]["nodes"][2]] * NODES
     torch.save(saved, path)
     assert histories(gossip(Noisy(), sites(SIZES), ckpt_path=path)) == spent(8)
 
@@ -192,8 +188,8 @@ def test_a_node_that_is_away_keeps_its_account(tmp_path):
     strategy = {"faults": FaultSchedule(nodes=[4], start=2, end=6)}
     assert histories(gossip(Noisy(), sites(SIZES), strategy=strategy)) == [*spent(8)[:4], spent(4)[4]]
     gossip(Noisy(), sites(SIZES), strategy=strategy, max_epochs=1).save_checkpoint(path := tmp_path / "last.ckpt")
-    *others, [(noise, rate, steps)] = histories(gossip(Noisy(), sites(SIZES), strategy=strategy, ckpt_path=path))
-    assert others == spent(8)[:4] and (noise, rate) == (1.0, 0.8) and 4 <= steps <= 6
+    resumed = gossip(Noisy(), sites(SIZES), strategy=strategy, ckpt_path=path)
+    assert histories(resumed) == [*spent(8)[:4], spent(4)[4]]
 
 
 def test_the_worst_of_histories_costs_at_least_as_much_as_each():
