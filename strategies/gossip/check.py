@@ -25,11 +25,11 @@ from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter.internals import trainer_class_for
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.state.copies import contents, size_in_bytes
+from litflock.strategies.gossip.state.arrays import size_in_bytes
+from litflock.strategies.gossip.state.copies import contents
 from litflock.strategies.gossip.state.nodes import Nodes
 from litflock.strategies.gossip.state.sharing import Kind, is_marked, shared
 from litflock.strategies.gossip.state.streams import borrowed_generators
-from litflock.strategies.gossip.state.watch import CopiedWarning
 from litflock.strategies.gossip.strategy import GossipStrategy
 
 _TRIAL_NODES, _TRIAL_STEPS, _USUAL_NODES = 4, 3, 16
@@ -133,7 +133,7 @@ def check(
             report.refusal = str(error)
     report.nodes = nodes or strategy.shards or _USUAL_NODES
     ours = (each for each in caught if Path(each.filename).is_relative_to(Path(__file__).parent))
-    report.warnings = list(dict.fromkeys(str(each.message) for each in ours if each.category is not CopiedWarning))
+    report.warnings = list(dict.fromkeys(str(each.message) for each in ours))
     print(report)
     return report
 

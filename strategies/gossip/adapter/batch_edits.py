@@ -29,7 +29,9 @@ class CallbackBatchHook:
     """
 
     def __init__(self, nodes: Nodes, callback: Callback, hook: Hook, per_node: Hook | None) -> None:
-        self._nodes, self._callback, self._hook = nodes, callback, hook
+        self._nodes = nodes
+        self._callback = callback
+        self._hook = hook
         self._per_node = None if str(getattr(hook, "__module__", "")).startswith(_LIGHTNING) else per_node
         self._edits = False
         self.__wrapped__ = hook
@@ -44,13 +46,15 @@ class CallbackBatchHook:
         if not self._edits:
             slot = next((slot for slot, each in enumerate(batch.batches) if each is not None), 0)
             first = batch.batches[slot]
-            snapshot, undo = self._per_node and _snapshot(first), _undoer(self._callback)
+            snapshot = self._per_node and _snapshot(first)
+            undo = _undoer(self._callback)
             if snapshot:
                 self._nodes.attributes.spread_changes()
             result = self._hook(*(first if each is batch else each for each in args), **kwargs)
-            if not snapshot or not snapshot.differs(first, may_wait=False):
+            if not snapshot or not snapshot.differs(first):
                 return result
-            self._edits, batch.batches[slot] = True, snapshot.copy()
+            self._edits = True
+            batch.batches[slot] = snapshot.copy()
             undo()
             self._nodes.attributes.undo_changes()
             self._nodes.attributes.add(callback_table(self._callback))
@@ -62,7 +66,8 @@ class SharedBatch:
     """One evaluation batch for all slots. A slot whose hook changes it ends up with a copy of its own."""
 
     def __init__(self, batch: Any) -> None:
-        self._snapshot, self._spare = _snapshot(batch), [batch]
+        self._snapshot = _snapshot(batch)
+        self._spare = [batch]
         self._edited: dict[int, Any] = {}
 
     def lend(self, slot: int, hook: Callable[[Any], Any]) -> Any:
@@ -70,7 +75,7 @@ class SharedBatch:
             return hook(self._spare[0])
         batch = self._spare.pop() if self._spare else self._snapshot.copy()
         result = hook(batch)
-        if self._snapshot.differs(batch, may_wait=False):
+        if self._snapshot.differs(batch):
             self._edited[slot] = batch
         else:
             self._spare.append(batch)

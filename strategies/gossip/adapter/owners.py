@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter.internals import HPARAMS_KEY, MODULE_KEYS, OPTIMIZER_KEYS
-from litflock.strategies.gossip.adapter.privacy import accountant_of
 from litflock.strategies.gossip.state.sharing import is_marked
 from litflock.strategies.gossip.state.store import Owners
 from litflock.strategies.gossip.state.tables import COPY_KEYS, Table, tables_of
@@ -92,7 +91,7 @@ def _layer_tables(layer: nn.Module, name: str, stored: Collection[int]) -> list[
         return tables_of(layer, name, stored)
     if not isinstance(hparams := layer.hparams, dict) or is_marked(hparams):
         return tables_of(layer, name, stored, MODULE_KEYS - {HPARAMS_KEY})
-    table = Table(live=hparams, name=f"{name}.hparams".lstrip("."), was_shared=True)
+    table = Table(live=hparams, name=f"{name}.hparams".lstrip("."), is_data=True)
     return [*tables_of(layer, name, stored, MODULE_KEYS), table]
 
 
@@ -106,6 +105,4 @@ def _optimizer_tables(optimizer: Any) -> list[Table]:
     tables += [
         Table(live=group, name="optimizer", shared={"params"}, is_schedule=True) for group in optimizer.param_groups
     ]
-    if (accountant := accountant_of(optimizer)) is not None:
-        tables.append(Table(live=vars(accountant), name="the privacy accountant", owner=accountant))
     return tables

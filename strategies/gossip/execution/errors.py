@@ -12,7 +12,7 @@ class NotFusable(Exception):
 
 
 class ChangesState(NotFusable):
-    """The network's forward has changed a variable. Many do so only in their first call, to fill a cache."""
+    """The step or the network has changed a variable. Many do so only in their first call, to fill a cache."""
 
 
 def attempt(problem: str, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:

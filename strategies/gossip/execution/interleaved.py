@@ -4,6 +4,7 @@ import contextvars
 import random
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,23 +14,32 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from litflock.strategies.gossip.execution.backend import Steps
-from litflock.strategies.gossip.execution.errors import NotFusable
+from litflock.strategies.gossip.execution.errors import ChangesState, NotFusable
 from litflock.strategies.gossip.execution.fused_forward import FusedForward
 from litflock.strategies.gossip.execution.group import Call, Pass
 from litflock.strategies.gossip.execution.handover import Gradients, recomputed_gradients, result_for
 from litflock.strategies.gossip.execution.settings import AttributeWatch
+from litflock.strategies.gossip.execution.shared_variables import shared_variables
+from litflock.strategies.gossip.execution.shared_writes import SharedWrites, undone
 from litflock.strategies.gossip.execution.structure import flatten
-from litflock.strategies.gossip.execution.surroundings import held_tensors, open_block, tensor_tables, torch_modes
+from litflock.strategies.gossip.execution.surroundings import held_tensors, open_block, tensor_tables
 from litflock.strategies.gossip.state.streams import numpy_state, set_numpy_state, set_torch_state, torch_state
+from litflock.strategies.gossip.state.torch_internals import torch_modes
 
 
 class Interleaved:
     def __init__(self, forward: FusedForward) -> None:
         self._forward = forward
+        #: By the name of the step.
+        self._shared: dict[str, SharedWrites] = {}
 
     def run(self, steps: Steps, slots: range, point: Tensor | None) -> Iterator[list[Any]]:
+        if steps.name not in self._shared:
+            keeps = steps.nodes.attributes.keeps
+            scopes = shared_variables(self._forward.network.module, steps.name, keeps)
+            self._shared[steps.name] = SharedWrites(scopes, keeps, self._forward.insists)
         with steps.nodes.moved_to(point):
-            step = _InterleavedStep(steps, self._forward)
+            step = _InterleavedStep(steps, self._forward, self._shared[steps.name])
             skips_batch = steps.is_training
             while slots:
                 outputs = step.run_group(slots)
@@ -62,8 +72,14 @@ class _Node:
 class _InterleavedStep:
     """One batch. Whatever goes wrong with fusing, a step that has begun is finished, on the real network if need be."""
 
-    def __init__(self, steps: Steps, forward: FusedForward) -> None:
-        self._steps, self._forward, self._network = steps, forward, forward.network
+    def __init__(self, steps: Steps, forward: FusedForward, shared: SharedWrites) -> None:
+        self._steps = steps
+        self._forward = forward
+        self._network = forward.network
+        self._shared = shared
+        #: What a step has overwritten in shared state before its call. It is undone while the other steps finish.
+        self._overwritten: list[Any] = []
+        self._undone = ExitStack()
         self._settings = self._network.settings()
         self._attributes = AttributeWatch(self._network.current())
         self._tables = tensor_tables(self._network.module)
@@ -91,7 +107,7 @@ class _InterleavedStep:
         def begin(slot: int) -> None:
             nodes[slot] = node = _Node(slot, greenlet(partial(self._steps.forward, slot)), held_tensors(self._tables))
             node.task.gr_context = contextvars.copy_context()
-            self._advance(node)
+            self._advance(node, nodes.values())
             if node.call is not None:
                 waiting.append(node)
                 self._size = self._size or self._trying(
@@ -102,7 +118,7 @@ class _InterleavedStep:
             if slot == waiting[0].slot:
                 self._trying(self._serve, waiting)
             self._steps.resume(slot)
-            self._advance(nodes[slot])
+            self._advance(nodes[slot], nodes.values())
 
         try:
             self._take_turns(begin, until_full())
@@ -113,6 +129,7 @@ class _InterleavedStep:
             for node in nodes.values():
                 if node.task:
                     node.task.throw()
+            self._undone.close()
         if self._failure is not None:
             raise self._failure
         while self._passes:
@@ -123,9 +140,11 @@ class _InterleavedStep:
         steps = self._steps
         steps.nodes.each(turn, steps.name, slots=slots, moment=steps.moment, with_grads=steps.is_training)
 
-    def _advance(self, node: _Node) -> None:
+    def _advance(self, node: _Node, group: Iterable[_Node]) -> None:
         """Let the step run until it waits or ends."""
-        steps, self._current = self._steps, node
+        steps = self._steps
+        self._current = node
+        self._trying(self._shared.accept)
         with steps.precision(), self._network.intercepted(self._on_call):
             node.modes = torch_modes(steps.device.type)
             output = node.task.switch()
@@ -133,6 +152,9 @@ class _InterleavedStep:
         torch.clear_autocast_cache()
         if node.task.dead:
             node.output = steps.backward(output)
+        if self._overwritten and any(each.call is not None for each in group):
+            self._undone.enter_context(undone(self._overwritten))
+        self._overwritten = []
 
     def _trying(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -178,6 +200,9 @@ class _InterleavedStep:
 
     def _describe(self, node: _Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         device = self._steps.device
+        if name := self._shared.written():
+            self._overwritten = self._shared.overwritten()
+            raise ChangesState(f"the step writes to `{name}`, which the nodes share, before it calls the network")
         if torch_modes(device.type) != node.modes:
             raise NotFusable("the step calls the network in another gradient or autocast mode, or checkpoints it")
         if torch.is_grad_enabled() and not self._steps.is_training:

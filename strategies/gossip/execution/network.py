@@ -3,15 +3,18 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from litflock.strategies.gossip.execution.bytecode import names_in
 from litflock.strategies.gossip.execution.errors import NotFusable
-from litflock.strategies.gossip.execution.settings import is_compiled, own_classes, settings_of
+from litflock.strategies.gossip.execution.lightning_internals import WITHOUT_TRAINER, is_compiled_whole
+from litflock.strategies.gossip.execution.settings import own_classes, settings_of
+from litflock.strategies.gossip.state.torch_internals import is_compiled
 
 #: Gets the real `forward`, and the arguments of a call.
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -46,7 +49,7 @@ class Network:
 
     def settings(self) -> Hashable:
         """A snapshot of all but tensors that the forward pass depends on. Raises if no method can fuse it."""
-        if any(map(is_compiled, self._around)) or getattr(self.module, "_compiler_ctx", None):
+        if any(map(is_compiled, self._around)) or is_compiled_whole(self.module):
             raise NotFusable("the network is compiled")
         if "forward" in vars(self.called) and not self._is_intercepted:
             raise NotFusable("the network is compiled or wrapped: calling it does more than its class's forward")
@@ -70,8 +73,7 @@ class Network:
             if key in reached or not isinstance(part, Metric | MetricCollection)
         }
         twin.pop("forward", None)
-        twin["_trainer"] = twin["_fabric"] = None
-        twin["_jit_is_scripting"] = False
+        twin.update(WITHOUT_TRAINER)
         return self._bare
 
     @contextmanager
@@ -106,9 +108,5 @@ def _names_in_reach(kind: type) -> frozenset[str]:
         names.add(name := pending.pop())
         members = [getattr(member, "fget", member) for base in own_classes(kind) if (member := vars(base).get(name))]
         members += [member.__wrapped__ for member in members if hasattr(member, "__wrapped__")]
-        codes = [member.__code__ for member in members if hasattr(member, "__code__")]
-        for code in codes:
-            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-            # Strings too, for `getattr(self, "name", default)`.
-            pending += {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))} - names
+        pending += {name for each in members if hasattr(each, "__code__") for name in names_in(each.__code__)} - names
     return frozenset(names)

@@ -7,18 +7,26 @@ import random
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from litflock.strategies.gossip.execution.bytecode import globals_in
 from litflock.strategies.gossip.execution.errors import NotFusable
-from litflock.strategies.gossip.state.tables import COPY_KEYS
+from litflock.strategies.gossip.state.tables import COPY_KEYS, in_cell
+from litflock.strategies.gossip.state.torch_internals import (
+    LAYER_HOOKS,
+    address_of,
+    edit_count,
+    has_global_hook,
+    has_gradient_hook,
+    is_compiled,
+    is_compiled_function,
+)
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 #: The home of the hooks that gather `hidden_states` and `attentions` for the result, and do nothing else.
 _HARMLESS_HOOKS = "transformers.utils.output_capturing"
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | COPY_KEYS
@@ -58,7 +66,7 @@ class Memo(Generic[Value]):
 
 def settings_of(network: nn.Module) -> Any:
     """A snapshot of the layers, their attributes, and the outside variables that their methods name."""
-    if any(getattr(torch_module, f"_global{kind}") for kind in _HOOKS):
+    if has_global_hook():
         raise NotFusable("a hook is registered on all modules")
     layers, kinds = dict(network.named_modules()), []
     for name, layer in layers.items():
@@ -67,7 +75,7 @@ def settings_of(network: nn.Module) -> Any:
         if is_compiled(layer):
             raise NotFusable(f"{_describe(name, layer)} is compiled")
         for each in layer._parameters.values():
-            if each is not None and (each._backward_hooks or each._post_accumulate_grad_hooks):
+            if each is not None and has_gradient_hook(each):
                 raise NotFusable(f"a parameter of {_describe(name, layer)} has a hook, which must see each node alone")
         tensors = (*layer._parameters.items(), *layer._buffers.items())
         kinds.append((name, [(key, each is not None and (each.dtype, each.device)) for key, each in tensors]))
@@ -88,7 +96,7 @@ class AttributeWatch:
             is_plain = all(map(is_constant, _own_attributes(layer).values())) and not _outside_values(kind)
             (self._plain if is_plain else self._others).append(layer)
         self._tables = [vars(layer) for layer in self._plain]
-        self._tables += [vars(layer)[key] for layer in self._plain for key in ("_modules", *_HOOKS)]
+        self._tables += [vars(layer)[key] for layer in self._plain for key in ("_modules", *LAYER_HOOKS)]
         self._entries = self._entries_now()
         self._of_plain, self._of_others = _attributes_of(network, self._plain), _attributes_of(network, self._others)
 
@@ -128,9 +136,9 @@ def is_constant(value: Any) -> bool:
 
 
 def has_hook(layer: nn.Module) -> bool:
-    if not any(map(vars(layer).get, _HOOKS)):
+    if not any(map(vars(layer).get, LAYER_HOOKS)):
         return False
-    hooks = (hook for kind in _HOOKS for hook in vars(layer)[kind].values())
+    hooks = (hook for kind in LAYER_HOOKS for hook in vars(layer)[kind].values())
     return any(getattr(hook, "__module__", None) != _HARMLESS_HOOKS for hook in hooks)
 
 
@@ -141,20 +149,6 @@ def _describe(name: str, module: nn.Module) -> str:
 def own_classes(kind: type) -> list[type]:
     """The class and its bases, without those of the frameworks."""
     return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _FRAMEWORKS]
-
-
-def is_compiled(module: nn.Module) -> bool:
-    attributes = vars(module)
-    return (
-        attributes.get("_compiled_call_impl") is not None
-        or "_orig_mod" in module._modules
-        or isinstance(module, torch.jit.ScriptModule)
-        or _is_compiled_function(attributes.get("forward", type(module).forward))
-    )
-
-
-def _is_compiled_function(value: Any) -> bool:
-    return hasattr(value, "_torchdynamo_orig_callable") and not hasattr(value, "_torchdynamo_disable")
 
 
 def _is_code(value: Any) -> bool:
@@ -189,22 +183,15 @@ def _class_attributes(kind: type) -> Iterator[Callable[[], Any]]:
 def _variables_of(function: Any, seen: set[Any]) -> Iterator[Callable[[], Any]]:
     seen.add(function)
     scope = function.__globals__
-    look_ups = [partial(scope.get, key) for key in function.__code__.co_names if key in scope]
+    look_ups = [partial(scope.get, key) for key in sorted(globals_in(function.__code__)) if key in scope]
     for look_up in look_ups + [partial(in_cell, cell) for cell in function.__closure__ or ()]:
         value = look_up()
-        if _is_compiled_function(value) or not _is_code(value):
+        if is_compiled_function(value) or not _is_code(value):
             yield look_up
         elif isinstance(value, FunctionType) and value.__globals__ is scope and value not in seen:
             yield from _variables_of(value, seen)
         elif isinstance(value, type) and value.__module__ == function.__module__:
             yield from _class_attributes(value)
-
-
-def in_cell(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
 
 
 class _Same:
@@ -255,12 +242,13 @@ class _Reader:
                 # A change through `.data` leaves the version as it was, so these are compared in full.
                 contents = value.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
                 return value.shape, value.dtype, value.requires_grad and _Same(value), contents.numpy().tobytes()
-            return _Same(value), None if value.is_inference() else value._version
+            # The nodes hold it once, as a copy on write, so any write moves it.
+            return _Same(value), edit_count(value), value.layout is torch.strided and address_of(value)
         if isinstance(value, np.ndarray | np.generic):
             return value.tobytes()
         if isinstance(value, _GENERATORS):
             raise NotFusable("the network holds a random generator of its own")
-        if _is_compiled_function(value):
+        if is_compiled_function(value):
             raise NotFusable("the network calls a compiled function")
         if isinstance(value, MethodType):
             return value.__func__, self.read(value.__self__)

@@ -2,7 +2,7 @@
 
 import ast
 import linecache
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from traceback import walk_stack
@@ -12,25 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from litflock.strategies.gossip.execution.errors import NotFusable, attempt
+from litflock.strategies.gossip.state.torch_internals import address_of, has_gradient_hook
 
 #: Blocks that change nothing but what `torch_modes` reads, or nothing at all.
 _HARMLESS = frozenset({"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "nullcontext"})
-
-
-def torch_modes(device_type: str) -> Hashable:
-    """All that torch keeps per thread or per process, and that bears on a forward pass."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
-        torch.get_default_dtype(),
-        torch.autograd.forward_ad._current_level,
-        torch._C._functorch.maybe_current_level(),
-        torch._C._len_torch_function_stack(),
-        torch._C._len_torch_dispatch_stack(),
-        # Gradient checkpointing works through these.
-        torch._C._autograd._top_saved_tensors_default_hooks(True),
-    )
 
 
 @contextmanager
@@ -48,10 +33,6 @@ def no_checkpointing() -> Iterator[None]:
         raise
 
 
-#: Not `data_ptr`, which would end the sharing of a tensor that the nodes hold once.
-address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
-
-
 def tensor_tables(module: nn.Module) -> list[Mapping[str, Tensor | None]]:
     return [table for layer in module.modules() for table in (layer._parameters, layer._buffers) if table]
 
@@ -59,7 +40,7 @@ def tensor_tables(module: nn.Module) -> list[Mapping[str, Tensor | None]]:
 def held_tensors(tables: Sequence[Mapping[str, Tensor | None]]) -> Hashable:
     """Differs while a step has swapped a weight for another, frozen one, or put a hook on one."""
     tensors = [each for table in tables for each in table.values() if each is not None]
-    flags = [(each.requires_grad, not each._backward_hooks) for each in tensors]
+    flags = [(each.requires_grad, has_gradient_hook(each)) for each in tensors]
     return tuple(map(id, tensors)), tuple(map(address_of, tensors)), tuple(flags)
 
 

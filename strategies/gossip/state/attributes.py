@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-import numpy as np
-
-from litflock.strategies.gossip.state.changes import Changes, Mark, differing
-from litflock.strategies.gossip.state.copies import PRIMITIVES, contents, copy_of, fingerprint
-from litflock.strategies.gossip.state.reach import Deferred, Found, Reach
+from litflock.strategies.gossip.state.changes import Changes, Mark
+from litflock.strategies.gossip.state.common_values import Deferred, Uncopyable
+from litflock.strategies.gossip.state.copies import PRIMITIVES, are_equal, contents, copy_of
+from litflock.strategies.gossip.state.reach import Found, Reach
 from litflock.strategies.gossip.state.sharing import Kind
 from litflock.strategies.gossip.state.tables import Entries, QuietTables, Table
-from litflock.strategies.gossip.state.watch import Watch
 
 T = TypeVar("T")
 
@@ -31,10 +29,14 @@ class NodeAttributes:
     """
 
     def __init__(self, tables: Sequence[Table], count: int) -> None:
-        self._count, self._slot = count, 0
+        self._count = count
+        self._slot = 0
         self._reach = Reach(count + 1)
-        self._keeps = self._reach.keeps
-        self._watch = Watch(tables[0].owner, self._keeps)
+        #: Tells what stays in its place, whichever node is on show.
+        self.keeps = self._reach.keeps
+        self._deferred: list[Deferred] = []
+        self._uncopyable: list[Uncopyable] = []
+        self._rounds = 0
         self._slots = [OwnAttributes() for _ in range(count + 1)]
         #: Those in the slots, and the exported ones that someone still holds.
         self._nodes = WeakSet(self._slots)
@@ -49,44 +51,44 @@ class NodeAttributes:
 
     # Turns
 
-    def begin_batch(self) -> None:
-        self._watch.begin_batch()
-
     def show(self, slot: int) -> None:
         if slot != self._slot:
             self._end_turn()
-            self._watch.before_turn(self._slot, slot)
             self._exchange(self._slots[self._slot], self._slots[slot])
             self._slot = slot
 
     def spread_changes(self, purpose: str | None = None) -> None:
-        """Give all nodes what has changed since `mark_unchanged`. `purpose` names the turns that follow, if any."""
+        """Give all nodes what has changed since `mark_unchanged`."""
         if self._slot != 0:
             return
         self._activate(self._quiet.changed())
+        for deferred in self._deferred:
+            if deferred.has_changed():
+                deferred.accept()
         for table in list(self._active):
             if (mark := self._at_rest.get(table)) and (changes := mark.changes()):
                 self._adopt_new_values(table, changes)
                 others = (node.entries.get(table) for node in self._nodes if node is not self._slots[0])
                 mark.carry(changes, [table.base, *(each for each in others if each is not None)])
-                self._at_rest[table] = Mark(table, table.own(), self._keeps, thorough=False)
-        self._watch.begin_turns(purpose)
+                self._at_rest[table].move_to(table.own())
 
     def mark_unchanged(self) -> None:
         """The first node is on show, and code that runs once per process is about to see it."""
         self._end_turn()
-        self._at_rest = self._marks(thorough=False)
-        if self._watch.end_turns():
-            self._announce_changes()
+        for table, mark in self._at_rest.items():
+            mark.move_to(table.own())
+        self._rounds += 1
+        # These only bring a warning, so they are looked at ever more rarely, and at each validation and the end.
+        if self._rounds.bit_count() == 1:
+            self._warn_of_common_changes()
 
     def mark_evaluated(self) -> None:
-        self._at_evaluation = self._marks(thorough=True)
+        self._at_evaluation = {table: Mark(table, table.own(), self.keeps) for table in self._active}
 
     def update_average(self) -> None:
         """The average model takes no training steps, so it gets what training has changed on the first node."""
         self.spread_changes()
-        self._watch.audit()
-        self._announce_changes()
+        self._warn_of_common_changes()
         self._carry_to_average()
 
     def undo_changes(self) -> None:
@@ -151,12 +153,12 @@ class NodeAttributes:
         self.spread_changes()
         for table in self._active:
             if any(table.live is group for group in groups):
-                first = fingerprint(table.own(), self._keeps, thorough=True)
-                plain = all(type(value) in PRIMITIVES or type(value) is tuple for value in table.own().values())
+                first = table.own()
                 others = [node.entries.get(table, table.base) for node in self._slots[1 : self._count]]
-                if plain and others.count(table.own()) != len(others):
-                    return False
-                if not plain and any(fingerprint(each, self._keeps, thorough=True) != first for each in others):
+                if all(type(value) in PRIMITIVES or type(value) is tuple for value in first.values()):
+                    if others.count(first) != len(others):
+                        return False
+                elif not all(are_equal(first, each, self.keeps) for each in others):
                     return False
         return True
 
@@ -176,12 +178,12 @@ class NodeAttributes:
     def copy_out(self, result: T) -> T:
         """A result of a node's turn that stays that node's afterwards, even if it holds an object such as a meter."""
         self._end_turn()
-        in_place = {id(each) for table in self._active if table.was_shared for each in (table.owner, table.live)}
+        in_place = {id(each) for table in self._active if table.is_data for each in (table.owner, table.live)}
 
         def keeps(thing: Any) -> bool:
-            return self._keeps(thing) and id(thing) not in in_place
+            return self.keeps(thing) and id(thing) not in in_place
 
-        holds_one = in_place and any(id(thing) in in_place for thing, _ in contents(result, self._keeps))
+        holds_one = in_place and any(id(thing) in in_place for thing, _ in contents(result, self.keeps))
         return copy_of(result, keeps) if holds_one else result
 
     def changed_names(self) -> list[str]:
@@ -196,26 +198,26 @@ class NodeAttributes:
 
     def shared_names(self) -> dict[str, str]:
         """What all nodes have in common, and why."""
-        return self._found.shared | self._watch.changed_in_common
+        self._warn_of_common_changes()
+        return self._found.shared | {each.name: each.reason for each in self._uncopyable if each.has_changed}
 
     def held_by(self, slot: int) -> Iterator[Any]:
         """The arrays that the slot's node has to itself."""
         entries = [self._entries(table, slot) or {} for table in self._active]
-        return (
-            thing for thing, kind in contents(entries, self._keeps) if kind is Kind.ARRAY and not self._keeps(thing)
-        )
+        return (thing for thing, kind in contents(entries, self.keeps) if kind is Kind.ARRAY and not self.keeps(thing))
 
     def _give_schedule(self, nodes: Iterable[OwnAttributes]) -> None:
         schedules = [table for table in self._active if table.is_schedule]
         for node in nodes:
-            node.entries.update(zip(schedules, copy_of([table.own() for table in schedules], self._keeps), strict=True))
+            node.entries.update(zip(schedules, copy_of([table.own() for table in schedules], self.keeps), strict=True))
 
     def _seat(self, slots: list[OwnAttributes]) -> None:
         is_new_first = slots[0] is not self._slots[0]
         if is_new_first:
             self._carry_to_average()
             self._exchange(self._slots[0], slots[0])
-        self._slots, self._count = slots, len(slots) - 1
+        self._slots = slots
+        self._count = len(slots) - 1
         if is_new_first:
             self.mark_unchanged()
             self.mark_evaluated()
@@ -228,7 +230,7 @@ class NodeAttributes:
 
     def _take(self, found: Found) -> None:
         """Start to follow what a search has found, as the first node has it now."""
-        copies = copy_of([table.own() for table in found.need_copies], self._keeps)
+        copies = copy_of([table.own() for table in found.need_copies], self.keeps)
         for table in found.tables:
             table.base = table.own()
         for table, entries in zip(found.need_copies, copies, strict=True):
@@ -236,21 +238,22 @@ class NodeAttributes:
                 table.base = entries
         self._quiet = QuietTables([*self._quiet.tables, *found.tables])
         self._activate([table for table in found.need_copies if table not in self._active], as_they_are=True)
-        self._watch.add(found)
+        self._deferred += found.deferred
+        self._uncopyable += found.uncopyable
 
     def _activate(self, tables: Sequence[Table], as_they_are: bool = False) -> None:
         if tables:
             for table in tables:
                 self._active[table] = None
                 entries = table.own() if as_they_are else table.base
-                self._at_rest[table] = Mark(table, entries, self._keeps, thorough=False)
-                self._at_evaluation[table] = Mark(table, entries, self._keeps, thorough=True)
+                self._at_rest[table] = Mark(table, entries, self.keeps)
+                self._at_evaluation[table] = Mark(table, entries, self.keeps)
             self._quiet = QuietTables(table for table in self._quiet.tables if table not in self._active)
 
     def _end_turn(self) -> None:
         """Whatever has changed belongs to the slot on show."""
         self._activate(self._quiet.changed())
-        if changed := self._watch.changed_in_turn(self._slot):
+        if changed := [each for each in self._deferred if each.has_changed()]:
             self._hand_out(changed)
 
     def _exchange(self, leaving: OwnAttributes, coming: OwnAttributes) -> None:
@@ -262,23 +265,23 @@ class NodeAttributes:
     def _fill(self, node: OwnAttributes) -> None:
         missing = [table for table in self._active if table not in node.entries]
         # One copy for all, so that two attributes that are one object stay one object.
-        node.entries.update(zip(missing, copy_of([table.base for table in missing], self._keeps), strict=True))
+        node.entries.update(zip(missing, copy_of([table.base for table in missing], self.keeps), strict=True))
 
     def _hand_out(self, changed: Sequence[Deferred]) -> None:
         """The node on show keeps the values that it has changed, and every other gets copies of them as they were."""
-        by_id = {id(each.value): each for each in changed}
+        by_id = {id(value): each for each in changed for value in each.values}
 
         def held_in(value: Any) -> list[Deferred]:
-            return [by_id[id(thing)] for thing, _ in contents(value, self._keeps) if id(thing) in by_id]
+            return [by_id[id(thing)] for thing, _ in contents(value, self.keeps) if id(thing) in by_id]
 
         def keeps(thing: Any) -> bool:
             # Only the containers on the way to such a value are made anew.
-            return self._keeps(thing) or not held_in(thing)
+            return self.keeps(thing) or not held_in(thing)
 
         def give_copies(tables: Iterable[Entries]) -> None:
             places = [(entries, key) for entries in tables for key, value in entries.items() if held_in(value)]
             values = [entries[key] for entries, key in places]
-            copies = {id(each.value): each.snapshot.copy() for each in held_in(values)}
+            copies = {key: old for each in set(held_in(values)) for key, old in each.old_values().items()}
             for (entries, key), value in zip(places, copy_of(values, keeps, copies), strict=True):
                 entries[key] = value
 
@@ -287,11 +290,12 @@ class NodeAttributes:
         for node in self._nodes:
             if node is not self._slots[self._slot]:
                 give_copies(node.entries.values())
+        for table, mark in self._at_evaluation.items():
+            mark.forget(held_in)
+            self._at_rest[table].forget(held_in)
+        self._deferred = [each for each in self._deferred if each not in changed]
         for key in by_id:
             del self._reach.kept[key]
-
-    def _marks(self, thorough: bool) -> dict[Table, Mark]:
-        return {table: Mark(table, table.own(), self._keeps, thorough) for table in self._active}
 
     def _adopt_new_values(self, table: Table, changes: Changes) -> None:
         """An object that is set for all nodes is treated as if it had been there from the start."""
@@ -310,7 +314,8 @@ class NodeAttributes:
     def _let_go(self, found: Found) -> None:
         for key in found.kept:
             self._reach.kept.pop(key, None)
-        self._watch.remove(found)
+        self._deferred = [each for each in self._deferred if each not in found.deferred]
+        self._uncopyable = [each for each in self._uncopyable if each not in found.uncopyable]
         gone = set(found.tables)
         self._quiet = QuietTables(table for table in self._quiet.tables if table not in gone)
         for table in gone & self._active.keys():
@@ -323,28 +328,16 @@ class NodeAttributes:
 
     def _differs(self, table: Table, slot: int) -> bool:
         entries = self._entries(table, slot)
-        return entries is not None and self._print(entries) != self._print(table.base)
+        return entries is not None and not are_equal(entries, table.base, self.keeps)
 
-    def _changed_keys(self, table: Table, keys: Sequence[Any] | None = None) -> list[Any]:
-        def print_of(entries: Entries) -> Entries:
-            return self._print(entries if keys is None else {key: entries.get(key) for key in keys})
-
-        base, changed = print_of(table.base), {}
+    def _changed_keys(self, table: Table) -> Iterator[Any]:
+        base = table.base
         for slot in range(self._count + 1):
-            if (entries := self._entries(table, slot)) is not None and (own := print_of(entries)) != base:
-                changed.update(dict.fromkeys(differing(base, own)))
-        return list(changed)
+            if (own := self._entries(table, slot)) is not None:
+                for key in base | own:
+                    if key not in base or key not in own or not are_equal(base[key], own[key], self.keeps):
+                        yield key
 
-    def _print(self, entries: Entries) -> Entries:
-        return {key: fingerprint(value, self._keeps, thorough=True) for key, value in entries.items()}
-
-    def _announce_changes(self) -> None:
-        for table in self._active:
-            if table.was_shared:
-                if self._watch.is_news(table.name) and self._changed_keys(table):
-                    self._watch.announce_copies(table.name)
-                continue
-            arrays = [key for key, value in table.base.items() if isinstance(value, np.ndarray)]
-            arrays = [key for key in arrays if self._watch.is_news(table.name_of(key))]
-            for key in self._changed_keys(table, arrays) if arrays else ():
-                self._watch.announce_copies(table.name_of(key))
+    def _warn_of_common_changes(self) -> None:
+        for each in self._uncopyable:
+            each.warn_of_change()

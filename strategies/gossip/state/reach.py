@@ -1,57 +1,29 @@
 """Finds all that a module can reach, and decides how each thing is kept apart for the nodes."""
 
-import gc
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor
+import networkx as nx
 
-from litflock.strategies.gossip.state.copies import (
-    NEVER_COPIED,
-    PRIMITIVES,
-    Snapshot,
-    fingerprint,
-    revision,
-    size_in_bytes,
-)
+from litflock.strategies.gossip.state.arrays import overlapping, size_in_bytes
+from litflock.strategies.gossip.state.common_values import Deferred, Uncopyable, but_for
+from litflock.strategies.gossip.state.copies import NEVER_COPIED, PRIMITIVES, contents
 from litflock.strategies.gossip.state.sharing import Kind, is_marked, is_shared_package, items_of, kind_of
-from litflock.strategies.gossip.state.tables import CellEntries, Table, tables_of
+from litflock.strategies.gossip.state.tables import CellEntries, Table, in_cell, tables_of
 
 #: What all nodes together may spend on copies of values that might never change. Larger ones wait for a change.
 _COPY_BUDGET_BYTES = 32 * 2**20
 _SMALLEST_LIMIT_BYTES, _LARGEST_LIMIT_BYTES = 2**11, 2**20
-_BYTES_PER_ITEM, _MAX_ITEMS_COPIED_EARLY = 32, 2**11
+_BYTES_PER_ITEM = 32
+_MAX_ITEMS_COPIED_EARLY = 2**11
 #: Past this many items a container is a data set.
 _MAX_ITEMS_COPIED = 2**18
 #: A linked structure has no end of objects. Past this many, each is taken whole.
 _MAX_OBJECTS = 1000
-
-
-@dataclass(eq=False, kw_only=True)
-class Deferred:
-    """A large or opaque value. The nodes have it in common until one of them changes it."""
-
-    name: str
-    value: Any
-    was_shared: bool
-    snapshot: Snapshot = field(init=False)
-    revision: Any = None
-    #: Whether it is compared in full after every turn.
-    is_watched_closely: bool = False
-
-
-@dataclass(eq=False, kw_only=True)
-class Uncopyable:
-    """State that no node can have a copy of. The user is told if a step changes it."""
-
-    name: str
-    reason: str
-    read: Callable[[], Any]
-    last: Any = None
 
 
 @dataclass
@@ -93,10 +65,14 @@ class Reach:
 
 class _Search:
     def __init__(self, reach: Reach, budget: int) -> None:
-        self._kept, self._keeps, self.budget = reach.kept, reach.keeps, budget
+        self._kept = reach.kept
+        self._keeps = reach.keeps
+        self.budget = budget
         self.pending: deque[tuple[Table, str, Any]] = deque()
         self._found = Found()
-        self._copied: set[int] = set()
+        #: By id: what each node gets a copy of from the start, and what waits for a change, with its name.
+        self._copied: dict[int, Any] = {}
+        self._deferred: dict[int, tuple[str, Any]] = {}
         self._functions: dict[int, tuple[str, Any]] = {}
         self._classes: set[type] = set()
         self._objects = 0
@@ -118,8 +94,8 @@ class _Search:
             self._visit(*self.pending.popleft())
         for name, function in self._functions.values():
             self._visit_closure(name, function)
-        for deferred in list(self._found.deferred):
-            self._take_snapshot(deferred)
+        for name, values in self._deferred_groups():
+            self._watch_for_change(name, values)
         return self._found
 
     def _visit(self, table: Table, name: str, value: Any) -> None:
@@ -140,15 +116,15 @@ class _Search:
         elif kind is Kind.CONTAINER:
             self._visit_container(table, name, value)
         else:
-            self._defer(table, name, value)
+            self._defer(name, value)
 
     def _visit_container(self, table: Table, name: str, value: Any) -> None:
         items = self._count_items(value)
         if items > _MAX_ITEMS_COPIED:
             self._keep(value)
-            self._give_up(name, "it is as large as a data set", partial(len, value))
+            self._give_up_on(name, "it is as large as a data set", value)
         elif items > _MAX_ITEMS_COPIED_EARLY or not self._affords(items * _BYTES_PER_ITEM):
-            self._defer(table, name, value)
+            self._defer(name, value)
         else:
             if not isinstance(value, tuple | frozenset | partial):
                 self._copy_early(table, value)
@@ -173,16 +149,15 @@ class _Search:
             return
         if _is_framework(function.__globals__.get("__name__", "")):
             return
-        deferred = {id(each.value) for each in self._found.deferred}
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if id(_content(cell)) in self._copied or id(_content(cell)) in deferred:
+            if id(in_cell(cell)) in self._copied or id(in_cell(cell)) in self._deferred:
                 table = Table(live=CellEntries(variable, cell), name=name, owner=cell)
                 if not self._keeps(cell):
                     self._keep(cell)
                     self._found.tables.append(table)
                     self._found.need_copies[table] = None
             else:
-                self._watch_captured(f"{name}.{variable}", partial(_content, cell))
+                self._watch_captured(f"{name}.{variable}", partial(in_cell, cell))
 
     def _watch_class_attributes(self, table: Table) -> None:
         """`self.outputs.append(...)` may reach a list that the class holds."""
@@ -191,12 +166,12 @@ class _Search:
                 self._classes.add(cls)
                 for key, value in vars(cls).items():
                     if not key.startswith("__") and kind_of(value) in (Kind.CONTAINER, Kind.ARRAY, Kind.OBJECT):
-                        read = partial(fingerprint, value, self._keeps)
+                        read = partial(vars(cls).get, key)
                         self._give_up(f"{cls.__name__}.{key}", "it belongs to the class", read)
 
     def _watch_captured(self, name: str, content: Callable[[], Any]) -> None:
         if type(content()) in PRIMITIVES or not self._keeps(content()):
-            self._give_up(name, "a function holds it", lambda: fingerprint(content(), self._keeps))
+            self._give_up(name, "a function holds it", content)
 
     def _count_items(self, container: Any) -> int:
         pending, seen, count = [container], {id(container)}, 0
@@ -221,29 +196,54 @@ class _Search:
         return True
 
     def _copy_early(self, table: Table, value: Any) -> None:
-        self._copied.add(id(value))
+        self._copied[id(value)] = value
         self._found.need_copies[table] = None
 
-    def _defer(self, table: Table, name: str, value: Any) -> None:
+    def _defer(self, name: str, value: Any) -> None:
         self._keep(value)
-        was_shared = table.was_shared or not isinstance(value, Tensor | list | dict | set | deque)
-        self._found.deferred.append(Deferred(name=name, value=value, was_shared=was_shared))
+        self._deferred[id(value)] = name, value
 
-    def _take_snapshot(self, deferred: Deferred) -> None:
-        value, keeps = deferred.value, self._keeps
+    def _deferred_groups(self) -> list[tuple[str, list[Any]]]:
+        """Each deferred value, with all values that are part of it or a view of it. Those can only be copied as one."""
+        values = self._copied | {key: value for key, (_, value) in self._deferred.items()}
+        keeps = but_for(list(values.values()), self._keeps)
+        links = nx.empty_graph(self._deferred)
+        holders = {key: key for key in values}
+        arrays = {key: value for key, value in values.items() if kind_of(value) is Kind.ARRAY}
+        for key in self._deferred:
+            for thing, kind in contents(values[key], keeps):
+                if kind not in NEVER_COPIED and not isinstance(thing, tuple | frozenset) and not keeps(thing):
+                    links.add_edge(key, holders.setdefault(id(thing), key))
+                    if kind is Kind.ARRAY:
+                        arrays[id(thing)] = thing
+        for group in overlapping(list(arrays.values())) if self._deferred else ():
+            nx.add_path(links, [holders[id(each)] for each in group])
+        groups = []
+        for keys in nx.connected_components(links):
+            if names := sorted(self._deferred[key][0] for key in keys if key in self._deferred):
+                groups.append((names[0], [values[key] for key in keys]))
+        return groups
+
+    def _watch_for_change(self, name: str, values: list[Any]) -> None:
+        for value in values:
+            self._keep(value)
         try:
-            deferred.snapshot = Snapshot(value, lambda thing: thing is not value and keeps(thing))
-            if kind_of(value) is not Kind.ARRAY:
-                deferred.snapshot.copy()
+            deferred = Deferred(name, values, self._keeps)
+            if any(kind_of(value) is not Kind.ARRAY for value in values):
+                deferred.old_values()
+        except Warning:
+            raise
         except Exception as error:
-            self._found.deferred.remove(deferred)
-            self._give_up(deferred.name, f"it cannot be copied ({error})", partial(_insides, value, keeps))
-            return
-        deferred.revision = revision(value)
-        deferred.is_watched_closely = not isinstance(value, Tensor) and deferred.snapshot.cost <= 2**18
+            for value in values:
+                self._give_up_on(name, f"it cannot be copied ({error})", value)
+        else:
+            self._found.deferred.append(deferred)
 
     def _give_up(self, name: str, reason: str, read: Callable[[], Any]) -> None:
-        self._found.uncopyable.append(Uncopyable(name=name, reason=reason, read=read))
+        self._found.uncopyable.append(Uncopyable(name, reason, read, self._keeps))
+
+    def _give_up_on(self, name: str, reason: str, kept: Any) -> None:
+        self._found.uncopyable.append(Uncopyable(name, reason, lambda: kept, but_for([kept], self._keeps)))
 
     def _keep(self, thing: Any) -> None:
         if thing is not None and not self._keeps(thing):
@@ -253,15 +253,3 @@ class _Search:
 
 def _is_framework(package: str) -> bool:
     return is_shared_package(package) or f"{package}.".startswith(("torch.", "torchmetrics.", "builtins."))
-
-
-def _content(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def _insides(value: Any, keeps: Callable[[Any], bool]) -> Any:
-    """What an object that cannot be pickled refers to: a generator's variables, for example."""
-    return [fingerprint(part, keeps) for part in gc.get_referents(value)]

@@ -87,11 +87,11 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
-def kind_of(thing: object) -> Kind:
+def kind_of(thing: object, heeds_marks: bool = True) -> Kind:
     kind = _kind_of_class(type(thing))  # type: ignore[arg-type]
     if kind is Kind.CONSTANT:
         return kind
-    if id(thing) in _marked:
+    if heeds_marks and id(thing) in _marked:
         return Kind.SHARED
     if isinstance(thing, np.ndarray) and kind is Kind.ARRAY and thing.dtype.hasobject:
         return Kind.OPAQUE
@@ -111,6 +111,13 @@ def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(container, functools.partial):
         return [("func", container.func), *enumerate(container.args), *container.keywords.items()]
     return enumerate(container)
+
+
+def entries_in(thing: Any) -> dict[Any, Any] | None:
+    """The dict that holds the state of a dict or an object. None for anything else."""
+    if isinstance(thing, dict):
+        return thing
+    return vars(thing) if isinstance(thing, SimpleNamespace) or kind_of(thing, False) is Kind.OBJECT else None
 
 
 class _Plain:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litflock.strategies.gossip.state.torch_internals import mps_generator
+
 CPU = torch.device("cpu")
 
 
@@ -86,5 +88,5 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cuda":
         return [torch.default_generator, torch.cuda.default_generators[device.index]]
     if device.type == "mps":
-        return [torch.default_generator, torch.mps._get_default_mps_generator()]
+        return [torch.default_generator, mps_generator()]
     return [torch.default_generator]

@@ -36,8 +36,8 @@ class Table:
     is_reset: Callable[[], bool] | None = None
     #: Whether it holds a learning rate or its schedule, which a node that joins takes from the others.
     is_schedule: bool = False
-    #: Whether to warn when the nodes change it, since release 0.1.0 had them share it.
-    was_shared: bool = False
+    #: Whether it is data, such as a meter, which a node's result should hold a copy of.
+    is_data: bool = False
     #: The entries of a node that has not run yet.
     base: Entries = field(default_factory=dict)
 
@@ -63,7 +63,7 @@ def tables_of(thing: Any, name: str, stored: Collection[int] = (), shared: Colle
     table = Table(live=vars(thing), name=name, owner=thing, shared=shared)
     if not isinstance(thing, nn.Module):
         table.is_schedule = isinstance(thing, LRScheduler)
-        table.was_shared = not isinstance(thing, LRScheduler | Optimizer)
+        table.is_data = not isinstance(thing, LRScheduler | Optimizer)
         return [table]
     table.shared = shared or LAYER_KEYS
     if isinstance(thing, Metric):
@@ -80,11 +80,20 @@ def _is_reset(metric: Metric) -> bool:
     return not metric.update_called and metric._computed is None
 
 
+def in_cell(cell: CellType) -> Any:
+    """None for a variable that has not been set yet."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
 class CellEntries(MutableMapping[str, Any]):
     """A variable that a function has captured, as a dictionary of one entry."""
 
     def __init__(self, name: str, cell: CellType) -> None:
-        self._name, self._cell = name, cell
+        self._name = name
+        self._cell = cell
 
     def __getitem__(self, key: str) -> Any:
         return self._cell.cell_contents

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -125,13 +124,26 @@ def _length(value: Any) -> Any:
 
 
 @contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextmanager
 def _traceable_len(network: nn.Module) -> Iterator[None]:
     """`x.view(len(x), -1)` is common, and fx can record `len` only where the name is replaced."""
     classes = {base for module in network.modules() for base in own_classes(type(module))}
     with ExitStack() as patches:
         for home in {sys.modules.get(kind.__module__) for kind in classes}:
             if home is not None and not hasattr(home, "len") and home.__name__ != __name__:
-                patches.enter_context(mock.patch.object(home, "len", _length, create=True))
+                patches.enter_context(_replaced(home, "len", _length))
         yield
 
 
@@ -161,7 +173,7 @@ def trace(network: nn.Module) -> tuple[nn.Module, fx.Graph]:
         _no_random_draws(device),
         _traceable_len(network),
         no_checkpointing(),
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(_refuse_custom_backward)),
+        _replaced(torch.autograd.Function, "apply", classmethod(_refuse_custom_backward)),
         _NoEagerWeights(stand_in),
     ):
         graph = attempt(_UNTRACEABLE, _Tracer().trace, stand_in)

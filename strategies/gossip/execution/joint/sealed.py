@@ -5,25 +5,25 @@ mathematics, and the user's functions sealed in the same way. Any other use is r
 honest code from having an effect unnoticed, and is no defence against hostile code.
 """
 
-import dis
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from litflock.strategies.gossip.execution.bytecode import globals_in, handles_errors_or_matches, sets_outside_variables
 from litflock.strategies.gossip.execution.errors import NotFusable
-from litflock.strategies.gossip.execution.settings import has_hook, in_cell, is_compiled, is_constant
+from litflock.strategies.gossip.execution.settings import has_hook, is_constant
+from litflock.strategies.gossip.state.tables import in_cell
+from litflock.strategies.gossip.state.torch_internals import is_compiled
 
 _BUILTINS = {each.__name__: each for each in (abs, dict, enumerate, float, int, len, list, max, min, range, sum, zip)}
 _LIBRARIES = (math, torch, nn, nn.functional, torch.linalg, torch.special, torch.fft)
 _FACTORIES = (torch.arange, torch.eye, torch.full, torch.linspace, torch.ones, torch.tensor, torch.zeros)
-# A write to a global would be lost, a handler could hide a refusal, and `match` would see a stand-in's type.
-_FORBIDDEN = ("STORE_GLOBAL", "DELETE_GLOBAL", "PUSH_EXC_INFO", "SETUP_FINALLY", "MATCH_")
 _MISSING = object()
 
 
@@ -140,12 +140,15 @@ class Seal:
         return partial(self._admit(function), self._admit(layer))
 
     def _sealed(self, function: FunctionType) -> FunctionType:
-        outside = function.__globals__
-        names = _outside_names(function.__code__) & outside.keys()
+        code, outside = function.__code__, function.__globals__
+        # A write to a global would be lost, a handler could hide a refusal, and `match` would see a stand-in's type.
+        if sets_outside_variables(code) or handles_errors_or_matches(code):
+            raise NotFusable("the step handles exceptions, or sets a variable outside it")
+        names = globals_in(code) & outside.keys()
         scope = {name: self._admit(self._read(partial(outside.get, name))) for name in names}
         cells = [CellType(self._admit(self._read(partial(in_cell, cell)))) for cell in function.__closure__ or ()]
         defaults = tuple(map(self._admit, function.__defaults__ or ()))
-        sealed = FunctionType(function.__code__, {**scope, "__builtins__": _BUILTINS}, None, defaults, tuple(cells))
+        sealed = FunctionType(code, {**scope, "__builtins__": _BUILTINS}, None, defaults, tuple(cells))
         sealed.__kwdefaults__ = {key: self._admit(value) for key, value in (function.__kwdefaults__ or {}).items()}
         return sealed
 
@@ -192,18 +195,3 @@ def _mathematics() -> frozenset[int]:
     by_library = torch.overrides.get_overridable_functions()
     functions = [each for library in _LIBRARIES for each in by_library.get(library, ())]
     return frozenset(map(id, [*functions, *_FACTORIES, *filter(callable, vars(math).values())]))
-
-
-@cache
-def _outside_names(code: CodeType, outside_cells: tuple[str, ...] | None = None) -> frozenset[str]:
-    """The globals that a function and those inside it read. Refuses one that would write outside itself."""
-    cells, names = code.co_freevars if outside_cells is None else outside_cells, set[str]()
-    for each in dis.get_instructions(code):
-        if each.opname.startswith(_FORBIDDEN) or (
-            each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval in cells
-        ):
-            raise NotFusable("the step handles exceptions, or sets a variable outside it")
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.add(each.argval)
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(names.union(*(_outside_names(each, cells) for each in inner)))

@@ -13,8 +13,8 @@ from litflock.strategies.gossip.execution.joint.sealed import Seal, Sealed
 from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.structure import Structure, flatten
 from litflock.strategies.gossip.execution.vmap.check import gradient_along, is_close, tolerance_for
-from litflock.strategies.gossip.execution.vmap.internals import quiet_fallback
 from litflock.strategies.gossip.execution.vmap.rules import READS, NodeRules
+from litflock.strategies.gossip.state.torch_internals import edit_count, quiet_fallback
 
 
 class Stacks(NamedTuple):
@@ -83,10 +83,10 @@ class JointStep:
             return done.tensors
 
         given = self.batches.tensors, answers.tensors if answers else []
-        versions = [each._version for part in given for each in part]
+        versions = [edit_count(each) for part in given for each in part]
         with quiet_fallback():
             tensors = _or_refuse(torch.vmap(one_node), *given)
-        if versions != [each._version for part in given for each in part]:
+        if versions != [edit_count(each) for part in given for each in part]:
             raise NotFusable("the step changes its batch or the network's result in place")
         return Stacks(tensors, structures[0])
 

@@ -11,15 +11,22 @@ from torch.overrides import TorchFunctionMode
 
 from litflock.strategies.gossip.execution.errors import NotFusable, attempt
 from litflock.strategies.gossip.execution.structure import flatten
-from litflock.strategies.gossip.execution.vmap import internals, kernels
-from litflock.strategies.gossip.execution.vmap.internals import is_per_node, outside_vmap, per_node, stack_of
+from litflock.strategies.gossip.execution.vmap import kernels
 from litflock.strategies.gossip.execution.vmap.padding import Lengths
+from litflock.strategies.gossip.state.torch_internals import (
+    body_of,
+    current_level,
+    is_per_node,
+    outside_vmap,
+    per_node,
+    stack_of,
+)
 
 Function = Callable[..., Any]
 NodeRandom = Callable[[int], AbstractContextManager[Any]]
 
 FAILED = "torch.vmap cannot run the network"
-_ATTENTION_LAYER = internals.body_of(F.multi_head_attention_forward)
+_ATTENTION_LAYER = body_of(F.multi_head_attention_forward)
 
 
 class BranchesDiffer(BaseException):
@@ -42,7 +49,7 @@ class NodeRules(TorchFunctionMode):
     def __init__(self, count: int, random: NodeRandom, lengths: Lengths | None, on_show: Collection[int]) -> None:
         super().__init__()
         self._count, self._random, self._lengths, self._on_show = count, random, lengths, on_show
-        self._level = internals.current_level()
+        self._level = current_level()
         #: The elements that one node's linear layers, and its convolutions, have put out.
         self.linear_outputs = self.convolution_outputs = 0
 
@@ -50,7 +57,7 @@ class NodeRules(TorchFunctionMode):
         if any(id(each) in self._on_show for each in args):
             raise NotFusable("the network's forward reaches its weights other than by attribute")
         rule = _RULES.get(func)
-        if rule is None or internals.current_level() != self._level:
+        if rule is None or current_level() != self._level:
             return attempt(FAILED, func, *args, **(kwargs or {}))
         return rule(self, func, *args, **(kwargs or {}))
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from litflock.strategies.gossip.execution.errors import NotFusable, attempt
 from litflock.strategies.gossip.execution.structure import Structure, flatten
 from litflock.strategies.gossip.execution.surroundings import no_checkpointing
-from litflock.strategies.gossip.execution.vmap.internals import quiet_fallback
 from litflock.strategies.gossip.execution.vmap.padding import Lengths
 from litflock.strategies.gossip.execution.vmap.rules import FAILED, NodeRandom, NodeRules
+from litflock.strategies.gossip.state.torch_internals import quiet_fallback
 
 
 @dataclass

@@ -106,7 +106,6 @@ def saved(thing):
     return file.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore:.*own copy")
 def test_a_copy_made_during_fit_is_a_plain_module_with_one_nodes_state(monkeypatch):
     monkeypatch.setitem(sys.modules, Keeping.__module__, type("Home", (), {"Keeping": Keeping}))
     fresh, copies = Keeping(), []

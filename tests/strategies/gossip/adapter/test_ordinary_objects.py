@@ -8,7 +8,6 @@ import warnings
 import cloudpickle
 import lightning as L
 import numpy as np
-import pytest
 import torch
 from module_patterns import Meter
 from plain_gossip import NODES, Classifier, default_gossip, images, mlp, val_loader
@@ -44,10 +43,10 @@ def record_node(module):
     module.recorder.add(module.trainer.strategy.current_node)
 
 
-def test_a_recorder_is_per_node_with_one_warning_until_it_is_marked():
+def test_a_recorder_is_per_node_until_it_is_marked():
     recorder = Meter()
     strategy, told = fit_and_warnings(Acting(record_node, recorder=recorder, constant=Meter()), val=val_loader())
-    assert [each.split()[0] for each in told] == ["`recorder`"]
+    assert told == []
     assert [each.values for each in strategy.map_nodes(lambda m: m.recorder)] == [[n] * 6 for n in range(NODES)]
     assert recorder.values == [0] * 6
 
@@ -105,14 +104,14 @@ def test_what_cannot_be_copied_is_named_if_a_step_changes_it():
     assert all("all nodes of a process share it" in each for each in told)
 
 
-def test_a_large_array_that_first_changes_late_is_named_and_then_per_node():
+def test_a_large_array_that_first_changes_late_is_per_node():
     def act(module):
         if module.global_step >= 1:
             module.large[module.trainer.current_epoch] += 1
 
     strategy, told = fit_and_warnings(Acting(act, large=np.zeros(200_000)), val=val_loader())
-    assert len(told) == 1 and told[0].startswith("`large` is too large to compare")
-    assert strategy.map_nodes(lambda module: module.large[1]) == [3] * NODES
+    assert told == []
+    assert strategy.map_nodes(lambda module: module.large[:2].tolist()) == [[2, 3]] * NODES
 
 
 def test_a_thousand_nodes_hold_what_they_do_not_change_once():
@@ -125,8 +124,7 @@ def test_a_thousand_nodes_hold_what_they_do_not_change_once():
     vars(module).update(constants, meter=Meter())
     tracemalloc.start()
     attributes = NodeAttributes(tables_of(module, "", set(map(id, module.parameters()))), 1000)
-    with pytest.warns(UserWarning, match="`meter`"):
-        take_turns(attributes, lambda slot: module.meter.add(slot), 1000)
+    take_turns(attributes, lambda slot: module.meter.add(slot), 1000)
     used, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert used < 12e6
@@ -135,14 +133,13 @@ def test_a_thousand_nodes_hold_what_they_do_not_change_once():
 
 
 def take_turns(attributes, act, count):
-    attributes.spread_changes("step")
+    attributes.spread_changes()
     results = [attributes.show(slot) or act(slot) for slot in range(count)]
     attributes.show(0)
     attributes.mark_unchanged()
     return results
 
 
-@pytest.mark.filterwarnings("ignore:.*own copy")
 def test_nodes_that_leave_and_return_keep_their_own_and_follow_the_rest():
     module = nn.Linear(1, 1)
     module.meter, module.temperature, module.metric = Meter(), 1, SumMetric()

@@ -10,7 +10,6 @@ from ranks import run_ranks
 from separate_runs import separate_runs
 
 NODES = 4
-pytestmark = pytest.mark.filterwarnings("ignore:.*each gossip node has its own copy")
 
 
 def under_gossip(names, fuse, devices=1):
