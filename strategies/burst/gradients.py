@@ -1,4 +1,4 @@
-"""Sum a run's gradients over its ranks, and let every rank see the norm of the whole."""
+"""Sum a run's gradients over its ranks, and let every rank see the others, or their norm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +48,23 @@ def gradient_sums(parameters: Sequence[nn.Parameter], width: int, exchange: Exch
         if parameter.requires_grad:
             by_dtype.setdefault(parameter.dtype, []).append(parameter)
     return [GradientSum(members, width, exchange) for members in by_dtype.values()]
+
+
+def copy_gradients_from_first(
+    runs: Sequence[tuple[Sequence[nn.Parameter], int]], exchange: Exchange, device: torch.device
+) -> None:
+    """Give every rank rank 0's gradients of each run of (parameters, width) that some rank is outside of."""
+    parameters = [parameter for members, width in runs if width < exchange.world_size for parameter in members]
+    if not parameters:
+        return
+    own = [[each.grad is not None, each.grad is not None and each.grad.is_sparse] for each in parameters]
+    kinds = exchange.gather(torch.tensor(own, dtype=torch.int64, device=device), exchange.world_size, "gradients")[0]
+    with exchange.events.communicating():
+        for parameter, (present, sparse) in zip(parameters, kinds.tolist(), strict=True):
+            if present:
+                dense = torch.empty_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+                exchange.copy_from_first([dense])
+                parameter.grad = dense.to_sparse(1) if sparse else dense
 
 
 def add_norm_placeholders(

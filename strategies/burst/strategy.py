@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
@@ -18,14 +18,14 @@ from typing_extensions import override
 
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
-from litflock.common.lightning import PortableDDPStrategy, overrides, register_strategy
+from litflock.common.lightning import PortableDDPStrategy, register_strategy
 from litflock.common.messages import broadcast_value
 from litflock.strategies.burst.exchange import Exchange
-from litflock.strategies.burst.gradients import add_norm_placeholders
+from litflock.strategies.burst.gradients import add_norm_placeholders, copy_gradients_from_first
 from litflock.strategies.burst.measure import measure_link, profile_network, same_kind_as
 from litflock.strategies.burst.plan import Plan, check_widths, equal_runs, runs
 from litflock.strategies.burst.planner import check_request, make_plan
-from litflock.strategies.burst.readers import weight_readers
+from litflock.strategies.burst.readers import gradient_readers, weight_readers
 from litflock.strategies.burst.requirements import agree_on_batch, check_module, check_training_step
 from litflock.strategies.burst.stages import Stage, TracedNetwork
 from litflock.strategies.burst.step import LOSS_KEY, StagedStep
@@ -87,7 +87,7 @@ class BurstParallelStrategy(PortableDDPStrategy):
         self._step_modes: list[bool] = []
         self._loss = torch.zeros(())
         self._batch_index = 0
-        self._accumulating = self._shares_norm = self._shares_weights = False
+        self._accumulating = self._shares_norm = self._shares_weights = self._shares_gradients = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_exchange": None, "_step": None}
@@ -110,14 +110,7 @@ class BurstParallelStrategy(PortableDDPStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
                 raise UsageError("LBFGS needs all gradients on every device. Choose another optimizer, or DDP.")
-            self._shares_norm = self._reads_gradient_norm(trainer)
-            readers = weight_readers(trainer)
-            self._shares_weights = bool(readers)
-            if readers and self.world_size > 1:
-                rank_zero_info(
-                    f"Burst training sends all weights to every rank after each step, since {readers[0]} may read "
-                    "them. If it does not, set `reads_weights = False` on it for a faster step."
-                )
+            self._find_readers(trainer)
 
     @override
     def configure_ddp(self) -> None:
@@ -159,8 +152,8 @@ class BurstParallelStrategy(PortableDDPStrategy):
         self.precision_plugin.backward(closure_loss, self._module, optimizer, *args, **kwargs)
         assert self._loss.grad is not None
         self._step.backward(self._loss.grad, synchronize=not self._accumulating)
-        if self._shares_norm and not self._accumulating:
-            self._share_norm(self._step)
+        if (self._shares_norm or self._shares_gradients) and not self._accumulating:
+            self._share_gradients(self._step)
         return self.precision_plugin.post_backward(closure_loss, self._module)
 
     @contextmanager
@@ -251,23 +244,23 @@ class BurstParallelStrategy(PortableDDPStrategy):
         plan = make_plan(profile, devices=devices, global_batch=global_batch, link=link, amplification=limit)
         return Plan.from_fields(broadcast_value(asdict(plan)))
 
-    def _reads_gradient_norm(self, trainer: Trainer) -> bool:
-        hooks = ("configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward", "optimizer_step")
-        return (
-            bool(trainer.gradient_clip_val)
-            or getattr(self.precision_plugin, "scaler", None) is not None
-            or overrides(self._module, LightningModule, *hooks)
-            or any(
-                overrides(callback, Callback, "on_before_optimizer_step") and getattr(callback, "reads_gradients", True)
-                for callback in trainer.callbacks  # type: ignore[attr-defined]
-            )
-        )
+    def _find_readers(self, trainer: Trainer) -> None:
+        of_weights, of_gradients = weight_readers(trainer), gradient_readers(trainer)
+        self._shares_weights, self._shares_gradients = bool(of_weights), bool(of_gradients)
+        self._shares_norm = bool(trainer.gradient_clip_val or getattr(self.precision_plugin, "scaler", None))
+        for what, readers in ("weights", of_weights), ("gradients", of_gradients):
+            if readers and self.world_size > 1:
+                rank_zero_info(
+                    f"Burst training sends all {what} to every rank in each step, since {readers[0]} may read them. "
+                    f"If it does not, set `reads_{what} = False` on it for a faster step."
+                )
 
-    def _share_norm(self, step: StagedStep) -> None:
+    def _share_gradients(self, step: StagedStep) -> None:
         groups = self.optimizers[0].param_groups
         trained = {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
         owned = [([one for one in run.parameters if id(one) in trained], run.width) for run in step.runs]
-        add_norm_placeholders(owned, step.exchange, self.root_device)
+        share = copy_gradients_from_first if self._shares_gradients else add_norm_placeholders
+        share(owned, step.exchange, self.root_device)
 
     def _epoch_ends(self) -> bool:
         trainer = self._module.trainer

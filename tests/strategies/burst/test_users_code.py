@@ -32,6 +32,11 @@ class EachEpoch(Sums):
     on_train_epoch_end = Sums.note
 
 
+class ClipsByTheLargest(L.Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.05, norm_type="inf")
+
+
 def fit(callback, widths=None, build=Learner):
     torch.manual_seed(0)
     module, rank = build().double(), int(os.environ["RANK"]) if widths else None
@@ -42,8 +47,8 @@ def fit(callback, widths=None, build=Learner):
     return {**module.state_dict(), "val/loss": fitter.callback_metrics["val/loss"], "seen": seen}
 
 
-def test_callbacks_see_the_weights_of_one_process_on_every_rank():
-    kinds = [lambda: EMAWeightAveraging(decay=0.5), EachStep, EachEpoch]
+def test_callbacks_see_the_weights_and_gradients_of_one_process_on_every_rank():
+    kinds = [lambda: EMAWeightAveraging(decay=0.5), EachStep, EachEpoch, ClipsByTheLargest]
     ranks = run_ranks(lambda: [fit(kind(), [2, 1]) for kind in kinds], 2)
     for index, kind in enumerate(kinds):
         expected = fit(kind())
