@@ -252,6 +252,7 @@ class NodeStore:
         self.rule.per_node = {
             name: rows.new_zeros(self.count, *rows.shape[1:]) for name, rows in self.rule.per_node.items()
         }
+        in_use = list(self.rule.per_node)
         self.tensors.resize(self.count)
         self.optimizers.resize()
         self.attributes.resize(self.count)
@@ -260,6 +261,8 @@ class NodeStore:
             self.adopt(slot, self._away.pop(node, {}))
             if slot in self._waiting:
                 self.optimizers.load(slot, self._waiting.pop(slot)["optimizers"], settings=False)
+        # A node that was away may remember what the rule has dropped since.
+        self.rule.per_node = {name: self.rule.per_node[name] for name in in_use}
         self.on_seating()
 
     def load_optimizers(self, common: Sequence[dict[str, Any]]) -> None:

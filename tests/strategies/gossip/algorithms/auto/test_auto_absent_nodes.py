@@ -1,0 +1,30 @@
+import torch
+from plain_gossip import Shards
+from pooled_problems import InOrder, Model, mlp, one_class_sites
+from rule_fixtures import trainer_for, weights_of
+from torch.utils.data import DataLoader, TensorDataset
+
+from litflock.strategies import GossipStrategy
+from litflock.strategies.gossip.algorithms.auto import choice
+
+
+def test_validating_a_node_that_left_before_batch_norm_was_fixed_changes_no_weight(monkeypatch):
+    monkeypatch.setattr(choice, "_SHORTEST_RUN_TO_FIX", 1)
+    sites = one_class_sites(4, 48)
+
+    class Validated(Model):
+        def validation_step(self, batch, index):
+            self.log("loss", self.training_step(batch, index))
+
+    class BySite(InOrder):
+        def val_dataloader(self):
+            return DataLoader(Shards([TensorDataset(*site[:4]) for site in sites]), 4)
+
+    def weights(batches):
+        strategy = GossipStrategy(4, algorithm="auto", seed=0, faults="nodes=[1],start=2,end=11")
+        module = Validated(mlp(batch_norm=True), lambda m: torch.optim.SGD(m.parameters(), 0.1))
+        trainer = trainer_for(strategy, max_epochs=1, val_check_interval=4, limit_val_batches=batches)
+        trainer.fit(module, BySite(sites, batch_size=4))
+        return weights_of(strategy)
+
+    assert torch.equal(weights(1), weights(0))
