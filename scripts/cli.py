@@ -3,11 +3,14 @@
 import importlib
 import io
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from litflock import __version__
+from litflock.common.atomic import needing_room
 from litflock.common.errors import UsageError
+from litflock.config.secrets import remember_secrets, shown
 from litflock.launching.processes import RankError
 from litflock.launching.signals import ended_by_signals
 from litflock.scripts.subcommands import choose
@@ -36,17 +39,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     # Last, so that users' classes import by path while their folders shadow nothing.
     sys.path.append(str(Path.cwd()))
+    remember_secrets(words)
+    sys.excepthook = _print_traceback
     try:
         command, flags = choose("litflock", COMMANDS, words)
         if command:
-            with ended_by_signals():
+            with ended_by_signals(), needing_room():
                 importlib.import_module(f"litflock.scripts.{command}").main(flags)
     except UsageError as error:
         # From a loader's worker, the message comes at the end of that worker's traceback.
-        print(f"litflock: {str(error).rpartition('UsageError: ')[2].strip()}", file=sys.stderr)
+        print(f"litflock: {shown(error).rpartition('UsageError: ')[2].strip()}", file=sys.stderr)
         raise SystemExit(2) from None
     except RankError as error:
-        print(f"litflock: {error}", file=sys.stderr)
+        print(f"litflock: {shown(error)}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def _print_traceback(_: object, error: BaseException, __: object) -> None:
+    print(shown("".join(traceback.format_exception(error))), end="", file=sys.stderr)

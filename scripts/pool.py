@@ -12,7 +12,7 @@ from litflock.common.options import checked_integer
 from litflock.config.parser import CommandParser, command_parser
 from litflock.launching.processes import MAX_PROCESSES
 from litflock.launching.world import current_world
-from litflock.outputs.terminal import warn
+from litflock.outputs.terminal import quoted, warn
 from litflock.pool.jobs import new_job
 from litflock.pool.queue import ENDED, JOB_VERSION, Job, Queue
 from litflock.pool.status import describe, table
@@ -61,7 +61,7 @@ def submit(argv: list[str]) -> None:
     job = queue.submit(content)
     print(job.number, flush=True)
     if not queue.is_served():
-        print(f"No pool is serving yet. Start one with: litflock pool serve {queue.path}", file=sys.stderr)
+        print(f"No pool is serving yet. Start one with: litflock pool serve {quoted(queue.path)}", file=sys.stderr)
     if "--wait" in argv:
         _show_log(job, lambda: job.state()["state"] in ENDED)
         print(table([describe(job, served=True)]))

@@ -2,6 +2,7 @@
 
 import yaml
 
+from litflock.config.secrets import without_secrets
 from litflock.scripts.recipes import SWEEPS, TRAINING
 from litflock.sweeps.grid import read_grid
 from litflock.sweeps.sweep import sweep
@@ -14,8 +15,7 @@ def main(argv: list[str]) -> None:
     flags = [word for word in argv if not word.startswith("--print_config")]
     grid = read_grid(flags, SWEEPS, TRAINING)
     if flags != argv:
-        print(
-            yaml.safe_dump({"grid": grid.axes, **grid.fixed, **grid.own}, sort_keys=False, allow_unicode=True), end=""
-        )
+        settings = {"grid": grid.public_axes, **without_secrets(grid.fixed | grid.own)}
+        print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), end="")
         raise SystemExit(0)
     sweep(grid)

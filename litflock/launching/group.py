@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from litflock.common.errors import UsageError
+from litflock.common.messages import all_gather_values
 from litflock.common.rendezvous import join_group
 from litflock.launching.world import World, current_world
 
@@ -54,23 +55,22 @@ def _as_torchrun(world: World) -> dict[str, str]:
 
 
 def from_every_rank(value: Any) -> list[Any]:
-    """Without a process group, a rank hears only itself."""
-    values = [value] * (current_world().size if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
+    """`value` is made of plain values. Without a process group, a rank hears only itself."""
+    return all_gather_values(value) if dist.is_initialized() and current_world().size > 1 else [value]
 
 
 @contextlib.contextmanager
 def entered_by_first_rank(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
     """The other ranks wait until rank 0 has entered `context`, and get its refusal if it cannot."""
     with contextlib.ExitStack() as stack:
-        refusal = None
+        world, refusal = current_world(), None
         try:
-            if current_world().rank == 0:
+            if world.rank == 0:
                 stack.enter_context(context)
         except UsageError as error:
             refusal = error
-        if refusal := from_every_rank(refusal)[0]:
-            raise refusal
+        # The reason names a path, which other hosts are not told.
+        reason = str(refusal) if world.local_size == world.size else "Rank 0 cannot take its folder, and says why."
+        if reason := from_every_rank(reason if refusal else "")[0]:
+            raise refusal or UsageError(reason)
         yield

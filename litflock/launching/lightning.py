@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from litflock.common.errors import UsageError
+from litflock.config.secrets import shown
 from litflock.launching.signals import TERMINATED
 
 #: Advice that is wrong for this command, or that its user cannot act on.
@@ -58,7 +59,7 @@ def quiet_lightning(*also: str) -> Iterator[None]:
     levels = {name: logging.getLogger(name).level for name in names}
     format_warning = warnings.formatwarning
     with warnings.catch_warnings():
-        warnings.formatwarning = lambda message, *_, **__: f"litflock: warning: {message}\n"
+        warnings.formatwarning = lambda message, *_, **__: f"litflock: warning: {shown(message)}\n"
         for message in (*_NOISE, *also):
             warnings.filterwarnings("ignore", message)
         for name in names:

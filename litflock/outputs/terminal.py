@@ -1,5 +1,7 @@
 """Tables and warnings for the terminal."""
 
+import os
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,13 +10,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from litflock.config.secrets import shown
 from litflock.launching.world import current_world
 
 
 def warn(message: str) -> None:
     """Say it once for the whole job, on standard error."""
     if current_world().rank == 0:
-        print(f"litflock: {message}", file=sys.stderr)
+        print(f"litflock: {shown(message)}", file=sys.stderr)
+
+
+def quoted(path: str | os.PathLike[str]) -> str:
+    """A path as one operand of a command that the user is told to run."""
+    text = os.fspath(path)
+    text = f"./{text}" if text.startswith("-") else text
+    return f'"{text}"' if sys.platform == "win32" else shlex.quote(text)
 
 
 def print_table(rows: Sequence[Mapping[str, str]], text_columns: int) -> None:

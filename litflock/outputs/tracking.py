@@ -12,7 +12,9 @@ from urllib.parse import urlsplit
 from litflock.common.errors import UsageError
 from litflock.common.formats import read_json, write_json
 from litflock.config.fields import Config, flag, part
+from litflock.config.secrets import without_secrets
 from litflock.launching.world import current_world
+from litflock.outputs.terminal import quoted
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import Logger, WandbLogger
@@ -42,13 +44,13 @@ class Tracker:
     """One wandb run, as a context manager. It does nothing without `--logger wandb`, or on ranks other than 0.
 
     Args:
-        settings: The command's flags by name, which become the run's configuration.
+        settings: The command's flags by name, which become the run's configuration, without their secrets.
         job_type: The command's name.
         resume: Continue the run that was last tracked under `--out`.
     """
 
     def __init__(self, settings: Mapping[str, Any], job_type: str, *, resume: bool = False) -> None:
-        self.settings, self.job_type, self.resume = settings, job_type, resume
+        self.settings, self.job_type, self.resume = without_secrets(settings), job_type, resume
         self.config = TrackingConfig.from_settings(settings)
         self.active = self.config.logger == "wandb" and current_world().rank == 0
         self._folder = Path(settings.get("out") or ".").expanduser()
@@ -59,9 +61,9 @@ class Tracker:
     def loggers(self) -> "list[Logger]":
         """What a Trainer needs in order to log to this run."""
         if self._run is not None and self._logger is None:
-            from lightning.pytorch.loggers import WandbLogger
+            from litflock.outputs.wandb_logger import DiscreetWandbLogger
 
-            self._logger = WandbLogger(save_dir=self._folder, project=self._run.project, experiment=self._run)
+            self._logger = DiscreetWandbLogger(save_dir=self._folder, project=self._run.project, experiment=self._run)
             self._run.define_metric("trainer/global_step")
             self._run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
         return [self._logger] if self._logger else []
@@ -94,7 +96,7 @@ class Tracker:
     def log_settings(self, values: Mapping[str, Any]) -> None:
         """Put right the settings whose final value is known only once the job runs."""
         if self._run is not None:
-            self._run.config.update(dict(values), allow_val_change=True)
+            self._run.config.update(without_secrets(values), allow_val_change=True)
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         if self._run is not None and rows:
@@ -111,15 +113,13 @@ class Tracker:
 
             self._run.log({name: wandb.Image(os.fspath(figure) if isinstance(figure, os.PathLike) else figure)})
 
-    def log_checkpoint(self, path: Path, shards: Path) -> None:
-        """Keep the file, and its shards if it has any, as the next version of the run's model. It works offline too."""
+    def log_checkpoint(self, path: Path) -> None:
+        """Keep the file as the next version of the run's model. It works offline too."""
         if self._run is not None:
             import wandb
 
             artifact = wandb.Artifact(f"model-{self._run.id}", type="model")
             artifact.add_file(os.fspath(path))
-            if shards.is_dir():
-                artifact.add_dir(os.fspath(shards), name=shards.name)
             self._run.log_artifact(artifact)
 
     def _start(self) -> None:
@@ -145,7 +145,8 @@ class Tracker:
                 job_type=self.job_type,
                 config=dict(self.settings),
                 reinit="create_new",
-                settings=wandb.Settings(quiet=True),
+                # wandb's record of the machine has the command line.
+                settings=wandb.Settings(quiet=True, x_disable_meta=without_secrets(sys.argv) != sys.argv),
             )
         except wandb.Error as error:
             raise UsageError(
@@ -164,7 +165,8 @@ def _usable_mode(folder: Path) -> Any:
     reason = "as it is set to" if mode in ("offline", "dryrun") else _why_not_online(settings.base_url)
     if reason is None:
         return "online"
-    print(f"wandb runs offline, {reason}. Upload with: wandb sync {folder / 'wandb'}/offline-run-*", file=sys.stderr)
+    runs = f"{quoted(folder / 'wandb')}/offline-run-*"
+    print(f"wandb runs offline, {reason}. Upload with: wandb sync {runs}", file=sys.stderr)
     return "offline"
 
 
@@ -182,5 +184,5 @@ def _why_not_online(server: str) -> str | None:
     except urllib.error.HTTPError:
         return None
     except OSError:
-        return f"as {urlsplit(server).netloc} cannot be reached"
+        return f"as {urlsplit(server).netloc.rpartition('@')[2]} cannot be reached"
     return None

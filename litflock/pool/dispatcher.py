@@ -6,7 +6,7 @@ from typing import Any
 
 from litflock.common.errors import UsageError
 from litflock.launching.world import World
-from litflock.pool.jobs import job_size
+from litflock.pool.jobs import job_settings, job_size
 from litflock.pool.queue import Job, Queue
 
 #: A job whose process is killed from outside, as when memory runs out, fails at this many kills.
@@ -38,7 +38,7 @@ class Dispatcher:
             except UsageError as error:
                 self._end(job, "failed", error=str(error))
                 continue
-            settings = {"out": str(job.folder / "run"), **content["settings"], "measure_idle": True}
+            settings = {"out": str(job.folder / "run"), **job_settings(content), "measure_idle": True}
             # Before its first step, a checkpoint under --out would be another run's.
             if job.began.exists():
                 settings |= {"resume": True, "overwrite": False}

@@ -15,6 +15,7 @@ from typing import Any
 
 from litflock.common.errors import UsageError
 from litflock.common.formats import read_json, write_json
+from litflock.outputs.terminal import quoted
 
 JOB_VERSION = 1
 ENDED = ("done", "failed", "cancelled")
@@ -92,7 +93,7 @@ class Queue:
         for job in self.jobs():
             if job.number == number:
                 return job
-        raise UsageError(f"There is no job {number}. `litflock pool status {self.path}` lists the jobs.")
+        raise UsageError(f"There is no job {number}. `litflock pool status {quoted(self.path)}` lists the jobs.")
 
     def next_job(self) -> Job | None:
         """The oldest that has not ended. One that a dead pool left running comes first, being the oldest."""

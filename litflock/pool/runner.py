@@ -24,6 +24,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from litflock.common.errors import UsageError
+from litflock.config.secrets import shown
 from litflock.launching.signals import GRACE_SECONDS, TERMINATED
 from litflock.launching.world import current_world
 from litflock.runs.flags import run_config
@@ -115,12 +116,12 @@ def _main(store: dist.Store, pipe: Connection, worker: int) -> None:
     except BaseException as error:
         failed_at = time.time()
         if isinstance(error, UsageError):
-            message = str(error)
+            message = shown(error)
             print(f"litflock: {message}", file=sys.stderr)
         else:
-            message = f"{type(error).__name__}: {error}"
+            message = shown(f"{type(error).__name__}: {error}")
             if not isinstance(error, SystemExit):
-                traceback.print_exc()
+                print(shown(traceback.format_exc()), end="", file=sys.stderr)
         killed = isinstance(error, SystemExit) and error.code == TERMINATED
         outcome = {"error": message, "at": failed_at, "killed": killed}
     sys.stdout.flush()

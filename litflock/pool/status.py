@@ -3,6 +3,7 @@
 from typing import Any
 
 from litflock.common.errors import UsageError
+from litflock.config.secrets import shown, without_secrets
 from litflock.pool.queue import Job
 
 #: Heading, key among the results, and format.
@@ -23,9 +24,15 @@ def describe(job: Job, *, served: bool) -> dict[str, Any]:
         content = job.read()
     except UsageError:
         return {"job": job.number, "name": "?", **state}
-    settings = content["settings"]
+    settings = without_secrets(content["settings"])
+    if "error" in state:  # The first releases stored it as it was.
+        state["error"] = shown(state["error"])
     name = " ".join(str(settings[key]).partition(":")[0] for key in ("strategy", "arch", "dataset") if key in settings)
-    out = job.folder.joinpath(content["directory"], str(settings["out"])) if "out" in settings else job.folder / "run"
+    out = (
+        job.folder.joinpath(content["directory"], str(content["settings"]["out"]))
+        if "out" in settings
+        else job.folder / "run"
+    )
     return {"job": job.number, "name": name, "submitted_at": content.get("submitted_at"), "out": str(out), **state}
 
 

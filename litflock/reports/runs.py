@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from litflock.common.errors import UsageError
+from litflock.config.secrets import name_without_secrets
 from litflock.runs.config import RunConfig
 from litflock.runs.costs import scored
 from litflock.runs.folder import RunFolder
@@ -76,7 +77,12 @@ def find_runs(paths: Sequence[str]) -> list[FinishedRun]:
             raise UsageError(f"There is no finished run in {path}: it has no results.json. {fix}")
         folders |= dict.fromkeys(folder.resolve() for folder in found)
     shared = os.path.commonpath([folder.parent for folder in folders])
-    return [FinishedRun(str(folder.relative_to(shared)), _checked_results(folder)) for folder in folders]
+    return [_finished_run(folder, shared) for folder in folders]
+
+
+def _finished_run(folder: Path, shared: str) -> FinishedRun:
+    results = _checked_results(folder)
+    return FinishedRun(name_without_secrets(str(folder.relative_to(shared))), results)
 
 
 def _checked_results(folder: Path) -> dict[str, Any]:

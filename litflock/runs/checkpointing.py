@@ -9,10 +9,12 @@ from typing_extensions import override
 
 from litflock.common.checkpoints import load_checkpoint
 from litflock.common.formats import check_version
+from litflock.config.secrets import without_secrets
 from litflock.outputs.tracking import Tracker
 from litflock.runs.csv_logger import ResumableCSVLogger
 from litflock.runs.folder import RunFolder
 from litflock.runs.history import History
+from litflock.runs.logging_order import after_the_modules_hook, row_to_be_logged
 from litflock.runs.parts import JobConfig
 from litflock.strategies import DivergedError
 
@@ -39,7 +41,7 @@ def saved_run(folder: RunFolder) -> SavedRun | None:
     return SavedRun(
         step=checkpoint["global_step"],
         position=(own["epoch"], own["batch"]),
-        fixed_settings=own["fixed_settings"],
+        fixed_settings=without_secrets(own["fixed_settings"]),
         planned_length=tuple(own["planned_length"]),
     )
 
@@ -47,18 +49,20 @@ def saved_run(folder: RunFolder) -> SavedRun | None:
 class RunCheckpoint(Checkpoint):
     """Replaces `last.ckpt` after each epoch, every `every` steps, and where the run stops inside an epoch.
 
-    `about` is stored beside the run's position, and `step` is where a resumed run starts.
+    `about` is stored beside the run's position.
     """
 
-    def __init__(
-        self, job: JobConfig, history: History, tracker: Tracker, about: dict[str, Any], step: int | None
-    ) -> None:
+    def __init__(self, job: JobConfig, history: History, tracker: Tracker, about: dict[str, Any]) -> None:
         self.folder, self.history, self.tracker, self.about = RunFolder(job.folder), history, tracker, about
         self.every, self.upload = job.checkpoint_every, job.wandb_checkpoints
         self.enabled = job.trainer.get("enable_checkpointing") is not False
         self._position = (0, 0)
-        self._last_step = step or 0
+        self._last_step = 0
         self._stopped_inside_epoch = False
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_step = trainer.global_step
 
     @override
     def on_train_batch_end(
@@ -71,14 +75,14 @@ class RunCheckpoint(Checkpoint):
         # Saved at the epoch's end instead, a run that was cut short would skip the rest of that epoch when resumed.
         self._stopped_inside_epoch = trainer.should_stop
         if has_stepped and (trainer.should_stop or (self.every and trainer.global_step % self.every == 0)):
-            self._save(trainer, (trainer.current_epoch, batch_idx + 1))
+            after_the_modules_hook(trainer, lambda: self._save(trainer, (trainer.current_epoch, batch_idx + 1)))
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._stopped_inside_epoch:
             self._save(trainer, (trainer.current_epoch + 1, 0))
         if self.upload and self.folder.checkpoint.exists():
-            self.tracker.log_checkpoint(self.folder.checkpoint, self.folder.shards)
+            self.tracker.log_checkpoint(self.folder.checkpoint)
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -90,9 +94,11 @@ class RunCheckpoint(Checkpoint):
             return
         interrupted = self.history.enter_phase("checkpoints")
         _refuse_diverged(trainer)
+        # A resume does not log this step again, so its rows must be on disk before the checkpoint is.
+        due = row_to_be_logged(trainer, at_epoch_end=position[1] == 0)
         for logger in trainer.loggers:
             if isinstance(logger, ResumableCSVLogger):
-                logger.flush()
+                logger.flush(ahead=due)
         self._position = position
         trainer.save_checkpoint(self.folder.checkpoint, weights_only=False)
         self.history.enter_phase(interrupted)

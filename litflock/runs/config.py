@@ -11,12 +11,14 @@ from litflock.common.errors import UsageError
 from litflock.common.options import split_options
 from litflock.common.registry import Registry
 from litflock.config.fields import Config, part
+from litflock.config.secrets import remember_secrets, without_secrets
 from litflock.launching.world import current_world
 from litflock.outputs.tracking import TrackingConfig, tracking_part
 from litflock.runs import parts
 from litflock.runs.burst import BurstConfig, HarvestConfig
 from litflock.runs.costs import CostConfig
 from litflock.runs.energy import EnergyConfig, PowerSearchConfig
+from litflock.runs.folder import RunFolder
 from litflock.runs.latency import ProfilingConfig
 
 
@@ -45,6 +47,7 @@ class RunConfig(Config):
     def checked(self) -> "RunConfig":
         """Refuse settings that cannot work together, and fill in the strategy and the folder."""
         job, world = self.job, current_world()
+        remember_secrets(self.settings())
         if job.wandb_checkpoints and self.tracking.logger != "wandb":
             raise UsageError("--wandb_checkpoints needs --logger wandb.")
         if job.trainer.get("num_nodes", 1) != 1 and not world.launcher:
@@ -69,6 +72,15 @@ class RunConfig(Config):
     def outlives_hosts(self) -> bool:
         """Whether the job goes on without a lost host. Its processes then share no process group."""
         return self.job.strategy == "gossip" and self.resilience.on_failure == "continue"
+
+    @property
+    def is_one_of_several_jobs(self) -> bool:
+        """Whether this host is started again with the same line after a failure, and so goes on with the run."""
+        return self.outlives_hosts and current_world().size > 1
+
+    @property
+    def may_continue(self) -> bool:
+        return self.job.resume or (self.is_one_of_several_jobs and not self.job.overwrite)
 
     @property
     def is_pooled_baseline(self) -> bool:
@@ -120,11 +132,18 @@ class RunConfig(Config):
             )
 
     def default_folder(self) -> str:
+        """Named after the settings. A run that is continued keeps the folder that an earlier release named for it."""
+        named = without_secrets([self.data.dataset, self.network.arch, self.gossip.algorithm or parts.DEFAULT_RULE])
+        folder = self._folder_named(*named)
+        if self.job.resume and not RunFolder(folder).settings.exists():
+            rule = self.gossip.algorithm or parts.UNRECORDED_DEFAULT_RULE
+            earlier = self._folder_named(self.data.dataset, self.network.arch, rule)
+            return earlier if RunFolder(earlier).predates_auto() else folder
+        return folder
+
+    def _folder_named(self, dataset: str, arch: str | None, rule: str) -> str:
         job = self.job
-        method = (
-            (self.gossip.algorithm or "dsgd") if job.strategy == "gossip" or self.is_pooled_baseline else job.strategy
-        )
-        words = [self.data.dataset, self.network.arch, method]
+        words = [dataset, arch, rule if job.strategy == "gossip" or self.is_pooled_baseline else job.strategy]
         words = [Path(job.recipe).name.removesuffix(".yaml")] if job.recipe else words
         name = "-".join(re.sub(r"[^\w.-]+", "_", word) for word in words if word)
         # A wandb agent starts all its trials with the same flags but those that it tunes.

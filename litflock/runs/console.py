@@ -13,6 +13,7 @@ from rich.table import Table
 from torch import nn
 from typing_extensions import override
 
+from litflock.config.secrets import without_secrets
 from litflock.outputs.terminal import new_table, warn
 from litflock.runs.config import RunConfig
 from litflock.runs.costs import CostConfig, scored
@@ -137,13 +138,16 @@ class TrainingProgress(Callback):
 
 def _headline(config: RunConfig, trainer: Trainer) -> str:
     processes = f"{trainer.world_size} {config.job.accelerator} process{'es' if trainer.world_size > 1 else ''}"
-    line = f"Training {config.network.arch} on {config.data.dataset} with {config.job.strategy}, in {processes}"
+    arch, dataset, rule, graph_name = (
+        without_secrets(config.settings()[name]) for name in ("arch", "dataset", "algorithm", "graph")
+    )
+    line = f"Training {arch} on {dataset} with {config.job.strategy}, in {processes}"
     strategy: Any = trainer.strategy
     if config.job.strategy == "gossip":
         skew = "" if config.split.alpha is None else f", α = {config.split.alpha:g}"
-        graph = f", {config.gossip.graph} (spectral gap {strategy.topology.spectral_gap:.3g})"
+        graph = f", {graph_name} (spectral gap {strategy.topology.spectral_gap:.3g})"
         rounds = f" every {config.gossip.local_steps} steps" if config.gossip.local_steps != 1 else ""
-        line += f": {config.split.nodes} nodes, {config.gossip.algorithm}{rounds}{graph * uses_graph(strategy)}{skew}"
+        line += f": {config.split.nodes} nodes, {rule}{rounds}{graph * uses_graph(strategy)}{skew}"
     elif config.is_pooled_baseline:
         line += f": the pooled data, at the global batch of {config.split.nodes} nodes"
     return f"{line}."

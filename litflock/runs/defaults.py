@@ -11,6 +11,7 @@ from litflock.lit_models.networks.registry import SMALL_IMAGE
 from litflock.lit_models.optimizers import OPTIMIZERS
 from litflock.lit_models.schedules import SCHEDULES
 from litflock.runs.config import RunConfig
+from litflock.runs.parts import DEFAULT_RULE
 from litflock.strategies.gossip.algorithms import AlgorithmEntry, algorithm_entry
 from litflock.strategies.gossip.graphs import build_topology
 
@@ -32,8 +33,8 @@ def with_run_defaults(config: RunConfig) -> RunConfig:
             raise UsageError(f"--nesterov is a form of SGD, and does not go with --optimizer {optimization.optimizer}.")
         config = config.replace(optimizer="nesterov")
     if job.strategy == "gossip":
-        usual |= {"algorithm": "dsgd", "graph": "ring"}
-        usual["local_steps"] = algorithm_entry(config.gossip.algorithm or "dsgd").local_steps
+        usual |= {"algorithm": DEFAULT_RULE, "graph": "ring"}
+        usual["local_steps"] = algorithm_entry(config.gossip.algorithm or DEFAULT_RULE).local_steps
         if config.split.nodes:  # A graph that is wrong or too large is refused before any data is read.
             build_topology(config.gossip.graph or "ring", config.split.nodes)
     named_network(arch)
@@ -86,4 +87,4 @@ def module_for(config: RunConfig, shape: DataShape) -> LightningModule:
 
 
 def _rule_of(config: RunConfig) -> AlgorithmEntry | None:
-    return algorithm_entry(config.gossip.algorithm or "dsgd") if config.job.strategy == "gossip" else None
+    return algorithm_entry(config.gossip.algorithm or DEFAULT_RULE) if config.job.strategy == "gossip" else None

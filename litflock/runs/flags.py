@@ -9,6 +9,7 @@ from jsonargparse import Namespace
 from litflock.common.errors import UsageError
 from litflock.config.parser import CommandParser, command_parser, split_off
 from litflock.config.recipes import Recipes
+from litflock.config.secrets import refuse_hidden, remember_secrets, without_secrets
 from litflock.runs.config import RunConfig
 from litflock.runs.folder import RunFolder
 
@@ -38,12 +39,14 @@ def given_settings(argv: Sequence[str], recipes: Recipes) -> dict[str, Any]:
         saved = RunFolder(given["out"]).settings
         layers[:0] = [_layer(parser, saved, "saved configuration")] if saved.exists() else []
     if shown:
-        parser.parse_args(shown, namespace=_parsed(_merged(layers)))
+        parser.parse_args(shown, namespace=_parsed(without_secrets(_merged(layers))))
     return _merged(layers)
 
 
 def run_config(settings: Mapping[str, Any]) -> RunConfig:
     """Settings by name, each read as its flag would be, as a checked configuration."""
+    remember_secrets(settings)
+    refuse_hidden(settings)
     return RunConfig.from_settings(_parsed(settings).as_dict()).checked()
 
 
@@ -55,6 +58,7 @@ def _parsed(settings: Mapping[str, Any]) -> Namespace:
 
 def _layer(parser: CommandParser, path: Any, what: str) -> dict[str, Any]:
     settings = parser.settings_in(path, what)
+    remember_secrets(settings)
     for name in [name for name in settings if name.startswith("trainer.")]:
         settings["trainer"] = {**(settings.get("trainer") or {}), name.removeprefix("trainer."): settings.pop(name)}
     # A name with nothing after it means the default.

@@ -17,7 +17,7 @@ def train(config: RunConfig) -> dict[str, Any]:
     config, world = config.checked(), current_world()
     if world.is_restart:
         config = config.replace(resume=True, overwrite=False)
-    check_free(config.job.folder, files_to_keep(config.job, may_rejoin=config.outlives_hosts))
+    check_free(config.job.folder, files_to_keep(config.job, may_continue=config.may_continue))
     if config.job.devices == 1 or world.launcher:
         return _run(config)
     return run_on_ranks(_run, config.job.devices, config)

@@ -6,7 +6,9 @@ from pathlib import Path
 from litflock.common.figures import save_figure
 from litflock.common.formats import write_csv
 from litflock.config.fields import Config, flag, part
+from litflock.config.secrets import without_secrets
 from litflock.outputs.folder import claimed, finished
+from litflock.outputs.terminal import quoted
 from litflock.runs.parts import MAX_SEED, DataConfig, SplitConfig
 
 NODES = 16
@@ -49,9 +51,11 @@ def _split_and_save(config: PartitionConfig, out: Path) -> None:
     ]
     write_csv(out / "class_counts.csv", rows)
     recorded = {"dataset": source.dataset, "val_split": source.val_split, **split.settings(), "seed": config.seed}
-    save_partition(out / "partition.json", data.shards, data.labels, recorded)
+    save_partition(out / "partition.json", data.shards, data.labels, without_secrets(recorded))
     print(_description(counts.sum(axis=1).tolist(), *skew(counts)))
-    print(f"The picture is {out / 'partition.png'}. Train on this split with --partition {out / 'partition.json'}")
+    print(
+        f"The picture is {out / 'partition.png'}. Train on this split with --partition {quoted(out / 'partition.json')}"
+    )
 
 
 def _description(sizes: list[int], largest_share: float, variation: float, classes: float) -> str:

@@ -13,6 +13,9 @@ from litflock.launching.processes import MAX_PROCESSES
 STRATEGIES = ("single", "ddp", "gossip", "balanced", "burst")
 #: No rule, but the baseline of all: one model on the pooled data, at the global batch of the nodes.
 POOLED = "pooled"
+DEFAULT_RULE = "auto"
+#: What a stored sweep or job means by no rule, unless it records a `default_algorithm`.
+UNRECORDED_DEFAULT_RULE = "dsgd"
 MAX_SEED = 2**32 - 1
 
 
@@ -114,7 +117,9 @@ class OptimizerConfig(Config):
     optimizer: str | None = flag(None, "sgd (the default), nesterov, adam, adamw, adagrad or adadelta.")
     lr: float | None = flag(None, "By default the algorithm's or the optimizer's: 0.1 for SGD.")
     momentum: float | None = flag(None, "By default the algorithm's, or 0.9.")
-    weight_decay: float | None = flag(None, "By default 0 under gossip and for LeNet-5, else 5e-4 or 1e-4.")
+    weight_decay: float | None = flag(
+        None, "By default 5e-4 or 1e-4, but 0 for LeNet-5 and most rules other than auto."
+    )
     schedule: str | None = flag(None, "steps (a tenth at half and three quarters), cosine, imagenet or constant.")
     warmup: float | None = flag(None, "The share of the run over which the rate rises linearly.")
     warmup_epochs: float = flag(0.0, "The same, in epochs.")
@@ -125,7 +130,7 @@ class OptimizerConfig(Config):
 class GossipConfig(Config):
     algorithm: str | None = flag(
         None,
-        "dsgd (the default), auto, fedavg and others, an import path, or pooled for one model on all the data.",
+        "auto (the default), dsgd, fedavg and others, an import path, or pooled for one model on all the data.",
     )
     graph: str | None = flag(None, "ring (the default), torus, full and others, or a file of edges.")
     scaling: float | None = flag(None, "GUT's μ.")
@@ -138,7 +143,7 @@ class GossipConfig(Config):
     fuse: bool | Literal["auto"] = flag("auto", "Run a process's nodes as one network.", affects="cost")
     mix_buffers: bool = flag(False, "Also mix buffers, such as BatchNorm's statistics, at each exchange.")
     sharded_checkpoints: bool | None = flag(
-        None, "Each process writes its own nodes, beside last.ckpt. By default once they are large.", affects="nothing"
+        None, "Collect the nodes one at a time, to save memory. By default once they are large.", affects="nothing"
     )
     split_evaluation: bool = flag(False, "Score each node on a part of the validation set that resembles its data.")
 

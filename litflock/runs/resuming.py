@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from litflock.common.errors import UsageError
+from litflock.common.options import split_options
+from litflock.config.secrets import without_secrets
+from litflock.launching.group import from_every_rank
 from litflock.runs.config import RunConfig
+from litflock.strategies.gossip.graphs import GRAPHS
 
 _FIXED_TRAINER_ARGUMENTS = (
     *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
@@ -17,12 +21,26 @@ class ResumeError(UsageError):
 
 
 def fixed_settings(settings: Mapping[str, Any], processes: int) -> dict[str, Any]:
-    """What must stay the same for a checkpoint to be continued."""
-    fixed = {name: value for name, value in settings.items() if RunConfig.flags()[name].affects == "result"}
+    """What must stay the same for a checkpoint to be continued. A secret may change, and is not among it."""
+    settings = without_secrets(settings)
+    fixed = {
+        name: settings[name]
+        for name, flag in RunConfig.flags().items()
+        if name in settings and flag.affects == "result"
+    }
     fixed |= {f"trainer.{name}": settings["trainer"].get(name) for name in _FIXED_TRAINER_ARGUMENTS}
     if not settings["nodes"] and settings["batch_size"]:
         fixed["global_batch"] = fixed.pop("batch_size") * processes
     return fixed
+
+
+def stored_choices(fixed: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What a gossip run keeps unless a flag names another. Every rank calls it, and one with no checkpoint is told."""
+    own = {name: fixed.get(name) for name in ("algorithm", "graph", "nodes")} if fixed else {}
+    # Any other graph is a path, which stays on its host.
+    is_named = split_options(own.get("graph") or "")[0] in GRAPHS
+    heard = from_every_rank({name: value for name, value in own.items() if name != "graph" or is_named})
+    return own or next(filter(None, heard), {})
 
 
 def planned_length(settings: Mapping[str, Any]) -> tuple[Any, ...]:

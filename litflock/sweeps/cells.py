@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from litflock.common.errors import UsageError
+from litflock.config.secrets import shown, without_secrets
 from litflock.launching.processes import RankError, run_on_ranks
 from litflock.runs.config import RunConfig
 from litflock.runs.costs import with_costs
 from litflock.runs.folder import RunFolder
-from litflock.runs.parts import JobConfig
+from litflock.runs.parts import DEFAULT_RULE, JobConfig
 from litflock.sweeps.grid import Grid, point_name
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
@@ -48,9 +49,13 @@ def count_gpus() -> int:
 class Cell:
     """`status` is pending, ok, failed, out_of_memory or unavailable. `reason` explains the last three."""
 
-    def __init__(self, point: dict[str, Any], grid: Grid, sweep_folder: Path) -> None:
-        self.point, self.name = point, point_name(point)
+    def __init__(self, point: dict[str, Any], grid: Grid, sweep_folder: Path, default_rule: str = DEFAULT_RULE) -> None:
+        self.point = without_secrets(point)
+        self.name = point_name(self.point)
         self.folder = RunFolder(sweep_folder / "cells" / self.name)
+        # The first releases named a cell with its secrets.
+        if (earlier := self.folder.path.with_name(point_name(point))).exists() and not self.folder.path.exists():
+            earlier.rename(self.folder.path)
         self.status, self.reason = "pending", ""
         self.is_users_mistake = False
         self.results: dict[str, Any] | None = None
@@ -60,6 +65,8 @@ class Cell:
         except UsageError as error:
             self._fail(error)
             return
+        if config.job.strategy == "gossip":
+            config = config.with_defaults(algorithm=default_rule)
         names_warmup = {"latency_warmup_epochs", "latency_warmup_steps"} & {*grid.fixed, *point}
         if not names_warmup and config.job.epochs != 1 and not config.job.has_own_length:
             config = config.replace(latency_warmup_epochs=1, latency_warmup_steps=1)
@@ -99,7 +106,7 @@ class Cell:
             run_on_ranks(_train, config.job.devices, config, threads, log, one_step)
         except (UsageError, RankError) as error:
             with log.open("a", encoding="utf-8") as stream:
-                print(error, file=stream)
+                print(shown(error), file=stream)
             self._fail(error)
             return False
         return True
@@ -108,7 +115,7 @@ class Cell:
         self.is_users_mistake = isinstance(error, UsageError)
         self.status = "out_of_memory" if _OUT_OF_MEMORY.search(str(error)) else "failed"
         # A traceback ends with its error, which may run over several lines. Its frames are indented.
-        after_frames = re.split(r"^  .*\n", str(error) + "\n", flags=re.MULTILINE)
+        after_frames = re.split(r"^  .*\n", shown(error) + "\n", flags=re.MULTILINE)
         self.reason = " ".join(next(part for part in reversed(["", *after_frames]) if part.strip()).split())[:400]
 
 

@@ -16,6 +16,7 @@ from litflock.config.fields import Config, flag
 from litflock.config.files import folded_name, read_settings
 from litflock.config.parser import CommandParser, command_parser, split_off
 from litflock.config.recipes import Recipes
+from litflock.config.secrets import remember_secrets, without_secrets
 from litflock.launching.processes import MAX_THREADS
 from litflock.runs.config import RunConfig
 from litflock.runs.flags import given_settings, run_config
@@ -54,6 +55,11 @@ class Grid:
     def points(self) -> list[dict[str, Any]]:
         return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.axes.values())]
 
+    @property
+    def public_axes(self) -> dict[str, list[Any]]:
+        """As tables and figures show them."""
+        return {name: _public_values(name, values) for name, values in self.axes.items()}
+
     def config_at(self, point: Mapping[str, Any]) -> RunConfig:
         return run_config(given_settings(as_flags({**self.fixed, **point}), self.recipes))
 
@@ -69,6 +75,7 @@ def read_grid(argv: Sequence[str], sweep_recipes: Recipes, training_recipes: Rec
     typed["grid"] = _typed_axes(axis_words)
     layers = [*(parser.settings_in(file, "configuration") for file in files), typed]
     _expand_recipe(parser, layers, sweep_recipes, training_recipes)
+    remember_secrets(layers)
 
     axes: dict[str, list[Any]] = {}
     fixed: dict[str, Any] = {}
@@ -138,8 +145,14 @@ def _axes(parser: CommandParser, written: Any) -> dict[str, list[Any]]:
             raise UsageError(f"--{name} belongs to the sweep as a whole. Take it out of the grid.")
         if name in axes or len(set(map(repr, typed))) < len(typed):
             raise UsageError(f"The grid has {name}, or one of its values, twice. Remove one.")
+        if len(set(map(repr, _public_values(name, typed)))) < len(typed):
+            raise UsageError(f"Two values of {name} differ only in a secret, which no table may show. Remove one.")
         axes[name] = typed
     return axes
+
+
+def _public_values(name: str, values: Sequence[Any]) -> list[Any]:
+    return [without_secrets({name: value})[name] for value in values]
 
 
 def _typed(parser: CommandParser, name: str, value: Any) -> tuple[str, Any]:

@@ -9,12 +9,14 @@ from typing import Any
 from litflock.common.errors import UsageError
 from litflock.common.figures import save_figure
 from litflock.common.formats import read_json, write_csv, write_json
+from litflock.config.secrets import without_secrets
 from litflock.launching.processes import RankError, run_on_ranks
 from litflock.launching.world import count_cores
 from litflock.outputs.folder import claimed
 from litflock.outputs.terminal import print_table, warn
 from litflock.outputs.tracking import Tracker
 from litflock.runs.config import RunConfig
+from litflock.runs.parts import DEFAULT_RULE, UNRECORDED_DEFAULT_RULE
 from litflock.sweeps.cells import Cell, Machine, count_gpus
 from litflock.sweeps.figures import cost_figures, sweep_figures
 from litflock.sweeps.grid import Grid, SweepConfig
@@ -33,12 +35,15 @@ def sweep(grid: Grid) -> None:
 class _Sweep:
     def __init__(self, grid: Grid, config: SweepConfig, folder: Path) -> None:
         self.grid, self.config, self.folder, self.file = grid, config, folder, folder / SWEEP_FILE
-        self.cells = [Cell(point, grid, folder) for point in grid.points()]
+        self.axes, self.settings = grid.public_axes, without_secrets(grid.fixed)
+        earlier = self._earlier_sweep()
+        self.default_rule = earlier.get("default_algorithm", UNRECORDED_DEFAULT_RULE) if earlier else DEFAULT_RULE
+        self.cells = [Cell(point, grid, folder, self.default_rule) for point in grid.points()]
         self.jobs = [cell.config.job for cell in self.cells if cell.config is not None]
         if not self.jobs:
             raise UsageError(self.cells[0].reason)
-        self.machine = self._machine(self._earlier_threads())
-        self.shown_axes = {name: values for name, values in grid.axes.items() if name != "seed"}
+        self.machine = self._machine(earlier["threads"] if earlier else None)
+        self.shown_axes = {name: values for name, values in self.axes.items() if name != "seed"}
 
     def carry_out(self) -> None:
         told = [cell.config.unused() for cell in self.cells if cell.config is not None]
@@ -79,13 +84,13 @@ class _Sweep:
                 if not working or all(other.is_users_mistake for other in trials if value in other.values):
                     raise UsageError(f"{cell.name}: {cell.reason} The sweep in {self.folder} is as it was.")
 
-    def _earlier_threads(self) -> int | None:
-        """The thread count of the sweep that this one continues. Refuses to mix in cells with other settings."""
+    def _earlier_sweep(self) -> dict[str, Any] | None:
+        """The sweep that this one continues. Refuses to mix in cells with other settings."""
         if not self.file.exists() or self.config.overwrite or not any(self.folder.glob("cells/*/config.yaml")):
             return None
         earlier = read_json(self.file, "sweep file", version=SWEEP_VERSION)
-        before = {**earlier["settings"], "threads": earlier["threads"]}
-        now = {**self.grid.fixed, "threads": self.config.threads or earlier["threads"]}
+        before = {**without_secrets(earlier["settings"]), "threads": earlier["threads"]}
+        now = {**self.settings, "threads": self.config.threads or earlier["threads"]}
         free = {name for name, flag in RunConfig.flags().items() if flag.affects == "nothing"} - {"recipe"}
         for name in sorted((before.keys() | now.keys()) - free):
             if before.get(name) != now.get(name):
@@ -93,7 +98,7 @@ class _Sweep:
                     f"{self.folder} holds a sweep with {name} {before.get(name, 'not set')}, which is now "
                     f"{now.get(name, 'not set')}. Choose another --out, or replace it with --overwrite."
                 )
-        return earlier["threads"]
+        return earlier
 
     def _machine(self, earlier_threads: int | None) -> Machine:
         cores, oversubscribe = count_cores(), self.config.oversubscribe
@@ -106,10 +111,11 @@ class _Sweep:
         return Machine(cores=cores, gpus=gpus, threads=threads, oversubscribe=oversubscribe)
 
     def _save_tables(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        cells = cell_rows(self.cells, self.grid.axes)
+        cells = cell_rows(self.cells, self.axes)
         rows = over_seeds(cells, list(self.shown_axes))
-        content = {"grid": self.grid.axes, "settings": self.grid.fixed, "threads": self.machine.threads}
-        write_json(self.file, {**content, "rows": rows, "cells": cells}, version=SWEEP_VERSION)
+        content = {"grid": self.axes, "settings": self.settings, "threads": self.machine.threads}
+        content |= {"default_algorithm": self.default_rule, "rows": rows, "cells": cells}
+        write_json(self.file, content, version=SWEEP_VERSION)
         write_csv(self.folder / "sweep.csv", rows)
         write_csv(self.folder / "cells.csv", cells)
         return cells, rows
@@ -122,7 +128,7 @@ class _Sweep:
             if first.is_users_mistake or first.status == "unavailable":
                 raise UsageError(f"No cell finished. {first.name}: {first.reason}")
             raise RankError(f"No cell finished. {first.reason} See {first.folder.path / 'log.txt'}.")
-        drawn = (rows, self.shown_axes) if self.shown_axes else (over_seeds(cells, ["seed"]), self.grid.axes)
+        drawn = (rows, self.shown_axes) if self.shown_axes else (over_seeds(cells, ["seed"]), self.axes)
         figures = sweep_figures(*drawn) | cost_figures(self.cells, list(self.shown_axes))
         for name, figure in figures.items():
             save_figure(figure, self.folder / f"{name}.png")
@@ -134,7 +140,7 @@ class _Sweep:
         print(f"Results are in {self.folder}.")
 
         settings = {"wandb_group": self.folder.resolve().name, **self.grid.fixed, **self.config.settings()}
-        with Tracker({**settings, "grid": self.grid.axes}, "sweep") as tracker:
+        with Tracker({**settings, "grid": self.axes}, "sweep") as tracker:
             tracker.log_table("sweep/summary", rows)
             tracker.log_table("sweep/cells", cells)
             for name in figures:

@@ -136,11 +136,18 @@ def several_jobs_in_one_group(folder):
         GROUP_WORLD_SIZE="2", GROUP_RANK="001"[rank], LOCAL_RANK="010"[rank], LOCAL_WORLD_SIZE="221"[rank]
     )
     steps.append(run(parse(f"{GOSSIP} --epochs 1 --out c".split()))["steps"])
-    with pytest.raises(UsageError, match="do not all see the same"):
-        run(parse(f"{GOSSIP} --epochs 2 --resume --out {'ccd'[rank]}".split()))
+    # The second host does not see the first one's disk, and learns the rule from it.
+    run(parse(f"{GOSSIP} --algorithm dsgd --schedule constant --epochs 2 --out whole".split()))
+    run(parse(f"{GOSSIP} --algorithm dsgd --schedule constant --epochs 1 --out d".split()))
+    longer = f"{GOSSIP} --schedule constant --epochs 2 --resume --out {'dde'[rank]}"
+    steps.append(run(parse(longer.split()))["steps"])
+    run(parse(longer.split()))
+    with pytest.raises(UsageError, match="and says why" if rank == 2 else "was started with --lr"):
+        run(parse(f"{longer} --lr 0.7".split()))
     return steps, dist.is_initialized()
 
 
 def test_runs_share_a_process_group_on_equal_and_unequal_hosts(tmp_path):
-    assert run_ranks(several_jobs_in_one_group, 3, tmp_path) == [([4, 3, 3], True)] * 3
+    assert run_ranks(several_jobs_in_one_group, 3, tmp_path) == [([4, 3, 3, 6], True)] * 3
     assert torch.equal(weights("b"), weights("c"))
+    assert torch.equal(weights("d"), weights("whole"))

@@ -110,9 +110,6 @@ class LivingPeers(Peers):
     def living(self) -> list[int]:
         return self.nodes_of(list(self.hosts.present))
 
-    def nodes_of(self, ranks: list[int]) -> list[int]:
-        return np.flatnonzero(np.isin(self.ranks, ranks)).tolist()
-
     def open(self, timeout: timedelta) -> None:
         self.hosts.timeout = timeout.total_seconds()
 
