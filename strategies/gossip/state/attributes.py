@@ -57,7 +57,7 @@ class NodeAttributes:
             self._exchange(self._slots[self._slot], self._slots[slot])
             self._slot = slot
 
-    def spread_changes(self, purpose: str | None = None) -> None:
+    def spread_changes(self) -> None:
         """Give all nodes what has changed since `mark_unchanged`."""
         if self._slot != 0:
             return

@@ -54,7 +54,7 @@ class Nodes(NodeStore):
     ) -> list[Result]:
         """Run `call(slot)` as each node, on the node's random stream for `purpose` and `moment`."""
         results = []
-        with self.taking_turns(purpose):
+        with self.taking_turns():
             for slot in range(self.count) if slots is None else slots:
                 self.begin_turn(slot, with_grads)
                 self.seed(slot, purpose, moment)
@@ -62,10 +62,10 @@ class Nodes(NodeStore):
         return results
 
     @contextmanager
-    def taking_turns(self, purpose: str) -> Iterator[None]:
+    def taking_turns(self) -> Iterator[None]:
         """Inside, `begin_turn` may be called. Afterwards the module rests again, and the generators are as before."""
         self.refuse_edits()
-        self.attributes.spread_changes(purpose)
+        self.attributes.spread_changes()
         try:
             with borrowed_generators(self._peers.device):
                 yield

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import compress, islice
 from operator import attrgetter, is_not, ne, not_
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -235,10 +236,10 @@ class _Referents:
 
     def __init__(self, thing: Any) -> None:
         self.thing = thing
-        self._referents = gc.get_referents(thing)
+        self._referents = _referents(thing)
 
     def differs(self) -> bool:
-        return list(map(id, gc.get_referents(self.thing))) != list(map(id, self._referents))
+        return list(map(id, _referents(self.thing))) != list(map(id, self._referents))
 
     def before(self) -> Any:
         return self._referents
@@ -252,6 +253,12 @@ def _opaque(thing: Any, keeps: Keeps) -> _Pickled | _Referents:
         return _Pickled(thing, keeps)
     except Exception:
         return _Referents(thing)
+
+
+def _referents(thing: Any) -> list[Any]:
+    # Python 3.10 keeps a generator's variables in a frame.
+    parts = gc.get_referents(thing)
+    return parts + gc.get_referents(*(part for part in parts if isinstance(part, FrameType)))
 
 
 def _is_trusted(array: Any) -> bool:

@@ -97,7 +97,7 @@ class Joint:
         if steps.nodes.attributes.are_identical():
             return
         watch = AttributeWatch(self._network.current())
-        with steps.nodes.taking_turns(steps.name):
+        with steps.nodes.taking_turns():
             for slot in slots:
                 steps.nodes.attributes.show(slot)
                 if watch.differ_in(self._network.current()) or not step.would_read_the_same():

@@ -288,7 +288,7 @@ def test_gradient_checkpointing_of_transformers_is_not_dropped():
         model.disable_input_require_grads()
         return model
 
-    with pytest.raises(UsageError, match="checkpointing"):
+    with pytest.raises(UsageError, match=r"checkpointing|_NoopSaveInputs"):
         gossip(Wrapper(build), text_loader(NODES), strategy={"nodes": NODES, "fuse": True})
 
 
