@@ -31,7 +31,11 @@ class Attendance:
         self, run: EvaluationRun, algorithm: Algorithm, setup: Setup, graph: Topology, events: StrategyEvents
     ) -> None:
         """`graph` is the user's, and `setup` that of the whole job."""
-        self._run, self._algorithm, self._setup, self.graph, self._events = run, algorithm, setup, graph, events
+        self._run = run
+        self._algorithm = algorithm
+        self._setup = setup
+        self.graph = graph
+        self._events = events
         #: The nodes that the rule is set up for.
         self.living = list(range(graph.nodes))
         #: Whether the rule's state belongs to another graph, as after a resume of a run in which some were away.
@@ -47,7 +51,8 @@ class Attendance:
             delays.ages_at = lambda index: faults.ages(self.graph.nodes, index)[self.living]
             delays.longest = faults.late_steps
         links = GraphLinks(topology, peers, self._events, settings.message_dtype, delays=delays)
-        links.traffic, nodes.rule.link_slots = nodes.traffic, cache(lambda: links.owner.cpu().numpy())
+        links.traffic = nodes.traffic
+        nodes.rule.link_slots = cache(lambda: links.owner.cpu().numpy())
         nodes.on_seating = lambda: setattr(links, "bytes_sent", nodes.bytes_sent)
         nodes.on_seating()
         return links
@@ -84,10 +89,8 @@ class Attendance:
     def despite_losses(self, updater: Updater, exchange: Callable[[], None]) -> None:
         """Run exchanges that must be exact, such as the final rounds. If a process is lost meanwhile, start again."""
         peers, nodes, rule = self._run.peers, self._run.nodes, self._run.nodes.rule
-        weights, state = (
-            nodes.tensors.x.clone(),
-            [{k: v.clone() for k, v in each.items()} for each in (rule.per_node, rule.shared)],
-        )
+        weights = nodes.tensors.x.clone()
+        state = [{k: v.clone() for k, v in each.items()} for each in (rule.per_node, rule.shared)]
         has_started = rule.has_started
         peers.barrier()
         while True:
@@ -103,15 +106,19 @@ class Attendance:
             rule.has_started = has_started
 
     def _set_up_for(self, living: list[int], updater: Updater) -> None:
-        self.living, counts = living, self._setup.sample_counts
+        self.living = living
+        counts = self._setup.sample_counts
         topology = living_topology(self.graph, living).with_averaging_rate(self._run.settings.averaging_rate)
         setup = replace(self._setup, topology=topology, sample_counts=counts and tuple(counts[n] for n in living))
         updater.links = self.links_on(self._algorithm.regroup(setup))
 
     def _record(self) -> None:
         """Keep the list of absences, and show it to the loggers."""
-        run, step, present = self._run, self._run.position.steps, set(self.living)
-        absences, changes = run.outcome.absences, {}
+        run = self._run
+        step = self._run.position.steps
+        present = set(self.living)
+        absences = run.outcome.absences
+        changes = {}
         ongoing: list[dict[str, Any]] = [each for each in absences if each["to_step"] is None]
         if left := sorted(set(range(self.graph.nodes)) - present - {n for each in ongoing for n in each["nodes"]}):
             absences.append({"nodes": left, "from_step": step, "to_step": None})

@@ -60,7 +60,8 @@ class Quantized(Codec):
         checked_integer("bits", self.bits, 2, 8)
 
     def encode(self, values: Tensor) -> Tensor:
-        blocks, top = _in_blocks(values.float()), 2 ** (self.bits - 1) - 1
+        blocks = _in_blocks(values.float())
+        top = 2 ** (self.bits - 1) - 1
         scale = blocks.abs().amax(-1, keepdim=True).div_(top).clamp_(min=torch.finfo(torch.float32).tiny)
         codes = blocks.div(scale).add_(top + 0.5).to(torch.uint8)
         return torch.cat([as_bytes(scale), pack_bits(codes, self.bits)], -1).flatten(1)
@@ -140,8 +141,10 @@ class Sparse(Codec):
         return 128 // self.group
 
     def encode(self, values: Tensor) -> Tensor:
-        (rows, size), groups = values.shape, math.ceil(values.shape[1] / self.group)
-        raw, members = values.float().view(torch.int32), torch.arange(self.group, device=values.device)
+        rows, size = values.shape
+        groups = math.ceil(size / self.group)
+        raw = values.float().view(torch.int32)
+        members = torch.arange(self.group, device=values.device)
         # Magnitudes compare as integers. With each member's number in the lowest bits, one quick `amax` finds both.
         keys = raw.new_empty(rows, self.group * groups)
         torch.bitwise_and(raw, 2**31 - self.group, out=keys[:, :size])
@@ -230,7 +233,8 @@ def _positions(member: Tensor, size: int) -> Tensor:
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Codes [..., 8n] below `2**bits` as bytes [..., bits·n]: a plane of 4, of 2 and of 1 bits, as `bits` needs."""
-    planes, done = [], 0
+    planes = []
+    done = 0
     for width in _plane_widths(bits):
         first, *rest = (codes >> done).bitwise_and_(2**width - 1).chunk(8 // width, -1)
         for place, part in enumerate(rest, 1):
@@ -241,8 +245,10 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int) -> Tensor:
-    widths, count = _plane_widths(bits), packed.shape[-1] // bits
-    codes, done = packed.new_zeros(*packed.shape[:-1], 8 * count), 0
+    widths = _plane_widths(bits)
+    count = packed.shape[-1] // bits
+    codes = packed.new_zeros(*packed.shape[:-1], 8 * count)
+    done = 0
     for width, plane in zip(widths, packed.split([width * count for width in widths], -1), strict=True):
         parts = torch.cat([plane >> shift for shift in range(0, 8, width)], -1)
         codes.add_(parts.bitwise_and_(2**width - 1), alpha=2**done)

@@ -51,7 +51,8 @@ class DPA(Algorithm):
         self._horizon = 1
 
     def setup(self, run: Setup) -> Topology:
-        topology, horizon = super().setup(run), self.steps or run.total_steps
+        topology = super().setup(run)
+        horizon = self.steps or run.total_steps
         if horizon is None:
             raise UsageError(f"The rule {self.name!r} must know the run's length. Set the Trainer's max_steps.")
         self._horizon = max(horizon, 1)

@@ -29,7 +29,8 @@ class GradientTracking(Algorithm):
         return step.grad
 
     def update(self, step: Step) -> None:
-        local, correction = self.tracked(step), step.state["correction"]
+        local = self.tracked(step)
+        correction = step.state["correction"]
         message = torch.cat([step.x, correction.add_(local)], dim=1)
         mixed_x, mixed_y = step.links.mix(message).chunk(2, dim=1)
         torch.sub(mixed_y, local, out=correction)

@@ -71,8 +71,10 @@ class GUT(Algorithm):
 
     def update(self, step: Step) -> None:
         assert self._exchanged is not None and self.scaling is not None
-        (mixed_change, pull), self._exchanged = self._exchanged, None
-        state, current = step.state, step.inverse_lr().expand(len(step.x), -1)
+        mixed_change, pull = self._exchanged
+        self._exchanged = None
+        state = step.state
+        current = step.inverse_lr().expand(len(step.x), -1)
         inverse_lr = state.get("inverse_lr", current)
         correction = state["delta"].addcmul_(mixed_change.add_(state["pull"], alpha=self._lookback), inverse_lr)
         delta = torch.addcmul(step.grad, pull, inverse_lr, value=-1, out=mixed_change)

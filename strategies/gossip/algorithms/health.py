@@ -37,7 +37,8 @@ class HealthCheck:
     """
 
     def __init__(self, rule: str, drifts_by_design: bool = False) -> None:
-        self._rule, self._drifts_by_design = rule, drifts_by_design
+        self._rule = rule
+        self._drifts_by_design = drifts_by_design
         self._readings: list[Reading] = []
         self._given: set[str] = set()
 

@@ -151,7 +151,8 @@ class Relay(Algorithm):
 
     def _stretch_sums(self, step: Step, factor: float) -> Tensor:
         """The sums received, with each model in them `factor` times as far from the receiver's own."""
-        sums, size = step.link_state["received"].clone(), step.x.shape[1]
+        sums = step.link_state["received"].clone()
+        size = step.x.shape[1]
         counts = self._graph.nodes - self._senders(step) if self._is_reliable else sums[:, size : size + 1]
         sums[:, :size].lerp_(counts * step.x.index_select(0, step.links.owner), 1 - factor)
         step.state["total"] = sum_by_node(sums, step)
@@ -166,7 +167,8 @@ class Relay(Algorithm):
         return torch.cat([models, ones, ones * step.links.round, delay], dim=1)
 
     def _send_whole(self, step: Step, messages: Tensor, stand_in: Tensor | float) -> None:
-        received, is_up = step.links.swap(messages), self.links_up(step)
+        received = step.links.swap(messages)
+        is_up = self.links_up(step)
         step.link_state["received"] = received if is_up is None else torch.where(is_up, received, stand_in)
 
     def _send_changes(self, step: Step, messages: Tensor) -> None:

@@ -15,7 +15,8 @@ def sketch(rows: Tensor, width: int) -> Tensor:
     size = rows.shape[1]
     if size <= width:
         return rows.clone()
-    signed, whole = rows * _signs(size, rows.device), size - size % width
+    signed = rows * _signs(size, rows.device)
+    whole = size - size % width
     return signed[:, :whole].unflatten(1, (-1, width)).sum(1).add_(pad(signed[:, whole:], (0, width - size + whole)))
 
 

@@ -73,7 +73,8 @@ class GraphLinks(Links):
         self, values: Tensor, decode: Decode | None = None, *, tag: str = "", in_background: bool = False
     ) -> UnderWay[Tensor]:
         with self._events.communicating():
-            route, name = self._route(), self._name(tag)
+            route = self._route()
+            name = self._name(tag)
             message = values if decode else self._narrow(values)
             read = decode or (lambda rows: rows.to(values.dtype))
             heard = self._as_heard(name, message, per_link=False)
@@ -93,7 +94,8 @@ class GraphLinks(Links):
 
     def send_per_link(self, messages: Tensor, *, tag: str = "") -> UnderWay[Tensor]:
         with self._events.communicating():
-            name, sent = self._name(tag), self._narrow(messages)
+            name = self._name(tag)
+            sent = self._narrow(messages)
             receive = self._post_per_link(name, self._as_heard(name, sent, per_link=True))
         return self._under_way(sent, lambda: receive().to(messages.dtype))
 

@@ -20,12 +20,15 @@ class Route:
 
     def __init__(self, matrix: csr_array, peers: Peers) -> None:
         self._peers = peers
-        ranks, held = peers.ranks, np.array(peers.held)
+        ranks = peers.ranks
+        held = np.array(peers.held)
         incoming = csr_array(matrix[held]).sorted_indices()
         outgoing = csr_array(matrix.T.tocsr()[held]).sorted_indices()
         owner = np.repeat(np.arange(len(held)), np.diff(outgoing.indptr))
         leaves = outgoing.indices != held[owner]
-        self._held, self._owner, self._peer = held, owner[leaves], outgoing.indices[leaves]
+        self._held = held
+        self._owner = owner[leaves]
+        self._peer = outgoing.indices[leaves]
         self.owner, self.peer = self._tensor(self._owner), self._tensor(self._peer)
         self.out_degree = np.bincount(self._owner, minlength=len(held))
 
@@ -63,7 +66,9 @@ class Route:
     @cached_property
     def pairing(self) -> tuple[dict[int, Tensor], Tensor]:
         """For `swap`: the links to each other rank, and where each link's reply lies among own and received rows."""
-        nodes, own, count = len(self._peers.ranks), self._held[self._owner], len(self._owner)
+        nodes = len(self._peers.ranks)
+        own = self._held[self._owner]
+        count = len(self._owner)
         replies = np.searchsorted(own * nodes + self._peer, self._peer.astype(np.int64) * nodes + own)
         by_rank = self._by_rank()
         for links in by_rank.values():
@@ -78,7 +83,8 @@ class Route:
 
     def _tensor(self, values: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
         """A graph that changes makes a route at every step, so the host must not wait for the copy."""
-        device, on_host = self._peers.device, torch.tensor(values, dtype=dtype, device="cpu")
+        device = self._peers.device
+        on_host = torch.tensor(values, dtype=dtype, device="cpu")
         return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
 
 

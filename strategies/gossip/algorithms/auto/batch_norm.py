@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +15,16 @@ from litflock.strategies.gossip.algorithms.precision import widened
 
 #: The nodes' data count as alike if under this share of a channel's variance lies between nodes, on average.
 _ALIKE = 0.02
+
+
+class _Channels(NamedTuple):
+    """The channels that are renormalized."""
+
+    #: Their places among all channels, and the columns of their weights and biases.
+    places: Tensor
+    weights: Tensor
+    biases: Tensor
+    eps: Tensor
 
 
 class PooledBatchNorm:
@@ -32,21 +44,15 @@ class PooledBatchNorm:
 
     def __init__(self, layers: Sequence[NormLayer], means: Means, fix_at: int | None, renormalizes: bool) -> None:
         self._names = [layer.mean for layer in layers] + [layer.variance for layer in layers]
-        self._means, self._fix_at = means, fix_at
-        channels: list[int] = []
-        columns, eps, first = [], [], 0
-        for layer in layers:
+        self._means = means
+        self._fix_at = fix_at
+        rows = []
+        for layer, first in zip(layers, accumulate((each.channels for each in layers), initial=0), strict=False):
             if layer.affine and renormalizes:
-                channels += range(first, first + layer.channels)
-                columns += [(layer.affine[0] + each, layer.affine[1] + each) for each in range(layer.channels)]
-                eps += [layer.eps] * layer.channels
-            first += layer.channels
-        #: For each renormalized channel: its place among all channels, its weight's and bias's columns, and its eps.
-        self._layout = [
-            torch.tensor(channels),
-            *torch.tensor(columns).reshape(-1, 2).T,
-            torch.tensor(eps, dtype=torch.float64),
-        ]
+                weight, bias = layer.affine
+                rows += [(first + each, weight + each, bias + each, layer.eps) for each in range(layer.channels)]
+        *indices, eps = torch.tensor(rows, dtype=torch.float64).reshape(-1, 4).T
+        self._channels = _Channels._make([*(each.long() for each in indices), eps])
 
     def start(self, step: Step) -> None:
         step.state["own_statistics"] = self._read(step)
@@ -68,15 +74,18 @@ class PooledBatchNorm:
     def gradient_point(self, step: Step) -> Tensor | None:
         if "renormalization" not in step.state:
             return None
-        (scale, shift), (_, weights, biases, _) = step.state["renormalization"].unbind(1), self._on(step)
-        point, weight = step.x.clone(), step.x[:, weights]
-        point[:, weights], point[:, biases] = weight * scale, step.x[:, biases] + weight * shift
+        scale, shift = step.state["renormalization"].unbind(1)
+        _, weights, biases, _ = self._on(step)
+        point = step.x.clone()
+        point[:, biases] += point[:, weights] * shift
+        point[:, weights] *= scale
         return point
 
     def pull_back(self, step: Step) -> None:
         """Turn the gradient for γ' and β' into that for γ and β."""
         if "renormalization" in step.state:
-            (scale, shift), (_, weights, biases, _) = step.state["renormalization"].unbind(1), self._on(step)
+            scale, shift = step.state["renormalization"].unbind(1)
+            _, weights, biases, _ = self._on(step)
             step.grad[:, weights] = step.grad[:, weights] * scale + step.grad[:, biases] * shift
 
     def statistics(self, step: Step, weight: Tensor | float) -> list[Statistic]:
@@ -136,11 +145,10 @@ class PooledBatchNorm:
         for buffer, part in zip(buffers, statistics.split([each.shape[1] for each in buffers], dim=1), strict=True):
             buffer.copy_(part)
 
-    def _on(self, step: Step) -> list[Tensor]:
-        *indices, eps = self._layout
-        eps = eps.to(step.state["own_statistics"].dtype)
-        self._layout = [each.to(step.x.device) for each in (*indices, eps)]
-        return self._layout
+    def _on(self, step: Step) -> _Channels:
+        channels = self._channels._replace(eps=self._channels.eps.to(step.state["own_statistics"].dtype))
+        self._channels = _Channels._make(each.to(step.x.device) for each in channels)
+        return self._channels
 
 
 def _moments(statistics: Tensor) -> Tensor:

@@ -53,9 +53,12 @@ class Brake:
     """
 
     def __init__(self, matrices: Sequence[WeightMatrix], means: Means, window: int, gain: float) -> None:
-        self._matrices, self._means, self._window = matrices, means, window
+        self._matrices = matrices
+        self._means = means
+        self._window = window
         self._lowest_log_rate = math.log(max(_LOWEST_RATE, gain**-2))
-        self._widths, self._heights = [each.columns for each in matrices], [each.rows for each in matrices]
+        self._widths = [each.columns for each in matrices]
+        self._heights = [each.rows for each in matrices]
         self._by_width, self._by_height = Segments(self._widths), Segments(self._heights)
 
     def start(self, step: Step) -> None:
@@ -73,13 +76,15 @@ class Brake:
 
     def shorten(self, step: Step, move: Tensor, exchange: int) -> None:
         """Change `move` [k, D], which is this exchange's step or a multiple of it, in place."""
-        has_moved, pooled = self._has_moved(step, move, exchange), step.state["brake"]
+        has_moved = self._has_moved(step, move, exchange)
+        pooled = step.state["brake"]
         heard = self._means.filled_mean(step, self.statistic(step), prior=pooled)
         pooled.lerp_(heard, min(1 / (_SMOOTHING * self._window), 1))
         directions, log_rates = self._halves(pooled)
         directions = self._by_width.unit(directions)
         cuts = directions * self._by_width.spread(log_rates.clamp(max=0).expm1())
-        is_sampled, samples = exchange % max(self._window // _SAMPLES_IN_A_WINDOW, 1) == 0, []
+        is_sampled = exchange % max(self._window // _SAMPLES_IN_A_WINDOW, 1) == 0
+        samples = []
         for matrix, direction, cut in zip(self._views(move), self._rows(directions), self._rows(cuts), strict=True):
             along = direction @ matrix.mT
             if is_sampled:
@@ -108,7 +113,8 @@ class Brake:
 
     def _steadiness(self, step: Step, directions: Tensor) -> Tensor:
         """[k, matrices] The cosine between the moves of the last two windows. NaN where either is 0."""
-        state, position = step.state, self._position(step, directions)
+        state = step.state
+        position = self._position(step, directions)
         move = self._position(step, state["watched"]) - state["position"] if "watched" in state else position * 0
         last = state.get("last_move", move)
         state.update(watched=directions, position=position, last_move=move)

@@ -12,6 +12,7 @@ from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
 
 RULES = ("relay", "dsgd", "push-sum")
+CORRECTIONS = ("gain", "damping", "brake", "second_moment", "batch_norm", "clipping", "site_weights")
 #: Fixing BatchNorm takes a collective, which may run on 1% of the steps.
 _SHORTEST_RUN_TO_FIX = 100
 #: Sizes closer than this, as those of an even split, count as equal.
@@ -21,18 +22,21 @@ _LONGEST_PERIOD = 100
 _QUICK_MIXING = 0.3
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False)
 class Options:
     """The arguments of `Auto`."""
 
-    rule: str | None
-    gain: bool
-    damping: bool
-    brake: bool
-    second_moment: bool
-    batch_norm: bool
-    clipping: bool
-    site_weights: bool
+    rule: str | None = None
+    gain: bool = True
+    damping: bool = True
+    second_moment: bool = True
+    batch_norm: bool = True
+    clipping: bool = True
+    site_weights: bool = True
+    compression: str | None = None
+    group: int | None = None
+    bits: int | None = None
+    brake: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,16 +66,19 @@ def known_optimizer(run: Setup) -> str | None:
     return optimizer.name if is_known and not optimizer.is_manual and run.topology.nodes > 1 else None
 
 
-def choose(run: Setup, options: Options, compresses: bool) -> Choice:
-    graph, kind, is_many = run.topology, known_optimizer(run), run.topology.nodes > 1
-    rule = options.rule or _rule_for(run, compresses)
+def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
+    graph = run.topology
+    kind = known_optimizer(run)
+    is_many = run.topology.nodes > 1
+    rule = rule or options.rule or _rule_for(run, compresses=bool(options.compression or options.group or options.bits))
     delay, period = (
         delays(without_drop_out(graph))
         if rule == "relay" and _is_fixed_and_undirected(graph)
         else (0.0, _rounds(graph))
     )
     batch_norm = options.batch_norm and is_many and bool(run.batch_norms)
-    steps, counts = run.total_steps or 0, run.sample_counts
+    steps = run.total_steps or 0
+    counts = run.sample_counts
     is_uneven = options.site_weights and counts and max(counts) > _EQUAL_SIZES * min(counts)
     return Choice(
         rule=rule,
@@ -89,7 +96,7 @@ def choose(run: Setup, options: Options, compresses: bool) -> Choice:
 
 def regrouped(chosen: Choice, run: Setup, options: Options) -> Choice:
     """The same rule and corrections, for another graph and other sites."""
-    fresh = choose(run, replace(options, rule=chosen.rule), compresses=False)
+    fresh = choose(run, options, chosen.rule)
     return replace(chosen, gain=fresh.gain, damping=fresh.damping, period=fresh.period, site_weights=fresh.site_weights)
 
 
@@ -162,7 +169,8 @@ def _rule_for(run: Setup, compresses: bool) -> str:
 
 def delays(graph: Topology) -> tuple[float, int]:
     """How old the relayed models are on average, and the tree's diameter. One that is d links away is d − 1 old."""
-    tree, nodes = SpanningTree(graph), graph.nodes
+    tree = SpanningTree(graph)
+    nodes = graph.nodes
     # A link lies on the path from each node on one of its sides to each on the other.
     senders, receivers = tree.topology.matrix(0).nonzero()
     behind = tree.behind(senders[senders != receivers], receivers[senders != receivers])
@@ -172,6 +180,7 @@ def delays(graph: Topology) -> tuple[float, int]:
 
 def _rounds(graph: Topology) -> int:
     """The rounds of mixing that leave 1% of a difference between nodes, in whole periods of the graph."""
-    gap, period = graph.spectral_gap, graph.period or 1
+    gap = graph.spectral_gap
+    period = graph.period or 1
     rounds = 1 if gap >= 1 else min(np.log(0.01) / np.log1p(-max(gap, 1e-9)), _LONGEST_PERIOD)
     return int(np.ceil(rounds / period)) * period

@@ -10,7 +10,8 @@ from litflock.strategies.gossip.algorithms.sketch import sketch
 
 _NAME = "sample"
 #: A sketch has one value for this many parameters, within these bounds.
-_SKETCH_SHARE, _SKETCH_WIDTHS = 64, (32, 1024)
+_SKETCH_SHARE = 64
+_SKETCH_WIDTHS = (32, 1024)
 #: How far a node's gradient may outgrow its last sample before the node clips it alone.
 _GROWTH = 2
 
@@ -26,19 +27,23 @@ class PooledClipping:
     """
 
     def __init__(self, means: Means, period: int) -> None:
-        self._means, self._period = means, period
+        self._means = means
+        self._period = period
 
     def clip(self, step: Step, gradient: Tensor, clipping: Clipping) -> None:
-        state, limit = step.state, clipping.limit
+        state = step.state
+        limit = clipping.limit
         size = _size(gradient, clipping)
         if _NAME in state and self._age(step) >= self._period:
-            state["clip_size"], state["clip_own_size"] = self._mean_size(step, clipping), state["sample_size"]
+            state["clip_size"] = self._mean_size(step, clipping)
+            state["clip_own_size"] = state["sample_size"]
             self._means.renew(step, _NAME)
             del state[_NAME]
         if _NAME not in state:
             width = min(max(gradient.shape[1] // _SKETCH_SHARE, _SKETCH_WIDTHS[0]), _SKETCH_WIDTHS[1])
             state[_NAME] = gradient.clone() if clipping.by_value else sketch(gradient, width)
-            state["sample_size"], step.shared["sample_age"] = size, torch.zeros((), dtype=torch.int64)
+            state["sample_size"] = size
+            step.shared["sample_age"] = torch.zeros((), dtype=torch.int64)
         # Until the first sample is complete, a node goes by the part of it that it has heard.
         mean_size = state["clip_size"] if "clip_size" in state else self._mean_size(step, clipping)
         common = (limit / (mean_size + 1e-6)).clamp_(max=1)

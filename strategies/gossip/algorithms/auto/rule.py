@@ -1,7 +1,7 @@
 """The rule that puts a carrier for the models and the corrections together."""
 
 from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ from litflock.strategies.gossip.algorithms.relay import Relay
 from litflock.strategies.gossip.graphs import Topology
 
 #: Beside 16-bit and compressed models, the second moment goes at only every so many exchanges, once it settles.
-_PAUSE_FOR_HALF, _PAUSE_FOR_COMPRESSED = 2, 8
+_PAUSE_FOR_HALF = 2
+_PAUSE_FOR_COMPRESSED = 8
 #: Rescaling takes passes over all messages, so smaller changes of the rate add up first.
 _NOTABLE_CHANGE = 0.03
 #: After a restart, the steps grow back over this many crossings of the tree.
@@ -38,7 +39,8 @@ class _RelayOfEveryone(Relay):
     counts_everyone = True
 
 
-class Auto(Algorithm):
+@dataclass(eq=False)
+class Auto(Options, Algorithm):
     """Takes the optimizer, rate and schedule that suit pooled data at the same global batch, and trains like it.
 
     It relays the models along a tree where the graph allows that, and mixes them elsewhere. Each correction applies
@@ -63,51 +65,27 @@ class Auto(Algorithm):
     warns_of_skew = False
     suits = Suits(unbalanced=True, changing_graph=True, stale_messages=True)
 
-    def __init__(
-        self,
-        rule: str | None = None,
-        gain: bool = True,
-        damping: bool = True,
-        second_moment: bool = True,
-        batch_norm: bool = True,
-        clipping: bool = True,
-        site_weights: bool = True,
-        compression: str | None = None,
-        group: int | None = None,
-        bits: int | None = None,
-        brake: bool = True,
-    ) -> None:
-        self.options = Options(
-            rule=rule,
-            gain=gain,
-            damping=damping,
-            brake=brake,
-            second_moment=second_moment,
-            batch_norm=batch_norm,
-            clipping=clipping,
-            site_weights=site_weights,
-        )
-        for name, value in asdict(self.options).items():
-            if name != "rule":
-                checked_switch(name, value)
-        if rule not in (None, *choice.RULES):
-            raise UsageError(f"The rule 'auto' cannot build on {rule!r}. Choose from: {', '.join(choice.RULES)}.")
-        self._relay = _RelayOfEveryone(compression, group, bits)
+    def __post_init__(self) -> None:
+        for name in choice.CORRECTIONS:
+            checked_switch(name, getattr(self, name))
+        if self.rule not in (None, *choice.RULES):
+            raise UsageError(f"The rule 'auto' cannot build on {self.rule!r}. Choose from: {', '.join(choice.RULES)}.")
+        self._relay = _RelayOfEveryone(self.compression, self.group, self.bits)
 
     def setup(self, run: Setup) -> Topology:
         super().setup(run)
         resumed = run.resumed_settings or {}
         stored = resumed.get("choice")
         #: What was chosen for the latest run.
-        self.choice = Choice(**stored) if stored else choice.choose(run, self.options, self._relay.codec is not None)
+        self.choice = Choice(**stored) if stored else choice.choose(run, self)
         # A run that began without taking the optimizer's step goes on so.
         self._kind = None if resumed and resumed["optimizer"] is None else choice.known_optimizer(run)
         self._announcement = choice.announcement(self.choice, run)
-        self._caveats = choice.caveats(self.choice, run, self.options)
+        self._caveats = choice.caveats(self.choice, run, self)
         return self._join(run)
 
     def regroup(self, run: Setup) -> Topology:
-        self.choice = choice.regrouped(self.choice, run, self.options)
+        self.choice = choice.regrouped(self.choice, run, self)
         return self._join(run)
 
     def restart(self, step: Step) -> None:
@@ -128,7 +106,9 @@ class Auto(Algorithm):
         return topology
 
     def _build(self, run: Setup) -> None:
-        chosen, nodes, kind = self.choice, run.topology.nodes, self._kind
+        chosen = self.choice
+        nodes = run.topology.nodes
+        kind = self._kind
         self._carrier: Algorithm = {"relay": self._relay, "dsgd": DSGD(), "push-sum": PushSum()}[chosen.rule]
         means: Means = MixedMeans(nodes, is_reliable=not run.has_faults)
         if chosen.rule == "relay":
@@ -146,13 +126,14 @@ class Auto(Algorithm):
             renormalizes = not run.optimizer.is_manual
             self._batch_norm = PooledBatchNorm(run.batch_norms, means, chosen.fix_batch_norm_at, renormalizes)
         self.clips_gradients = chosen.clipping
-        self._local_steps, self._decays = run.local_steps, run.optimizer.has_weight_decay
+        self._local_steps = run.local_steps
+        self._decays = run.optimizer.has_weight_decay
         self._pause = _PAUSE_FOR_COMPRESSED if self._relay.codec else _PAUSE_FOR_HALF if run.half_dtype else 1
         self._own_weights: Tensor | None = None
 
     def settings(self) -> dict[str, Any]:
         return {
-            **asdict(self.options),
+            **{name: getattr(self, name) for name in ("rule", *choice.CORRECTIONS)},
             **self._relay.settings(),
             "optimizer": self._kind,
             "choice": asdict(self.choice),
@@ -200,7 +181,7 @@ class Auto(Algorithm):
                 sent.append(self._means.send(step, statistics))
 
         carried = replace(step, local_step=step_and_send)
-        if self._carrier is self._relay and self.options.gain:
+        if self._carrier is self._relay and self.gain:
             warming = self._warmth(step) / self._warmth(step, ago=1)
             self._relay.update(carried, rescale=_fall_of_rate(step) * warming)
         else:
@@ -214,7 +195,7 @@ class Auto(Algorithm):
         self._carrier.final_round(step)
 
     def _last_step_of_round(self, step: Step) -> None:
-        gain = self.choice.gain + self._added_delay(step) if self.options.gain else 1
+        gain = self.choice.gain + self._added_delay(step) if self.gain else 1
         if "round_start" not in step.state:
             self._local_step(step, gain)
         else:
@@ -253,7 +234,7 @@ class Auto(Algorithm):
         if step.clipping:
             self._clipping.clip(step, gradient, step.clipping)
         if self._optimizer:
-            added = self._added_delay(step) * self._local_steps if self.options.damping else 0
+            added = self._added_delay(step) * self._local_steps if self.damping else 0
             self._take(step, *self._optimizer.move(step, gradient, self.choice.damping + added), gain)
             step.finish_own_step()
             return

@@ -32,11 +32,13 @@ class SecondMoment:
     def start(self, step: Step, like: Tensor) -> None:
         step.state["square"] = torch.zeros_like(like)
         if self._means:
-            step.state["anchor"], step.shared["reach"] = step.x.clone(), like.new_zeros(like.shape[1])
+            step.state["anchor"] = step.x.clone()
+            step.shared["reach"] = like.new_zeros(like.shape[1])
 
     def divisor(self, step: Step, gradient: Tensor, momentum: Tensor, term: Term) -> Tensor:
         """Take in this step's gradient. `momentum` is that of the steps before."""
-        square, share = step.state["square"], 1 / self._nodes if self._means else 1
+        square = step.state["square"]
+        share = 1 / self._nodes if self._means else 1
         sample = _less_share(gradient, momentum, term("filled")) if self._means and step.index else gradient.clone()
         take = term("take_square")
         if is_set(fade := term("fade")):

@@ -49,7 +49,8 @@ def terms_of(kind: str, group: Mapping[str, Any], count: int, delay: Any, is_sha
 
     Where the delay is a tensor [k, 1], so are the terms that follow from it.
     """
-    lr, decay = float(group["lr"]), float(group.get("weight_decay", 0))
+    lr = float(group["lr"])
+    decay = float(group.get("weight_decay", 0))
     is_adam = "betas" in group
     beta = float(group["betas"][0] if is_adam else group.get("momentum", 0))
     take, lead = _momentum(beta, kind == "NAdam" or group.get("nesterov", False), delay)

@@ -46,8 +46,10 @@ class FedOpt(ServerRule):
         self.optimizer = SERVER_OPTIMIZERS.canonical(str(self.optimizer))
         lr = SERVER_OPTIMIZERS[self.optimizer] if self.server_lr is None else self.server_lr
         beta1 = 0.9 * (self.optimizer != "adagrad") if self.beta1 is None else self.beta1
-        self._lr, self._beta1 = checked_number("server_lr", lr, 0, ends="()"), checked_number("beta1", beta1, 0, 1)
-        self.beta2, self.tau = checked_number("beta2", self.beta2, 0, 1), checked_number("tau", self.tau, 0, ends="()")
+        self._lr = checked_number("server_lr", lr, 0, ends="()")
+        self._beta1 = checked_number("beta1", beta1, 0, 1)
+        self.beta2 = checked_number("beta2", self.beta2, 0, 1)
+        self.tau = checked_number("tau", self.tau, 0, ends="()")
 
     def settings(self) -> dict[str, Any]:
         own = {"optimizer": self.optimizer, "server_lr": self._lr, "beta1": self._beta1}
@@ -64,7 +66,8 @@ class FedOpt(ServerRule):
         if self.optimizer == "momentum":
             model.sub_(momentum.mul_(self._beta1).add_(change), alpha=self._lr)
             return
-        second, square = step.shared["second_moment"], change.square()
+        second = step.shared["second_moment"]
+        square = change.square()
         if self.optimizer == "adam":
             second.lerp_(square, 1 - self.beta2)
         elif self.optimizer == "yogi":

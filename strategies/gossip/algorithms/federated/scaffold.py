@@ -71,7 +71,9 @@ class Scaffold(ServerRule):
         step.shared["model"].sub_(change, alpha=self.server_lr)
 
     def _mean_change(self, step: Step) -> Tensor:
-        changes, control, lr_sum = self._changes(step), step.shared["control"], step.shared["lr_sum"]
+        changes = self._changes(step)
+        control = step.shared["control"]
+        lr_sum = step.shared["lr_sum"]
         if self._is_plain_sgd:
             shifts = changes / lr_sum - control
         else:

@@ -12,6 +12,7 @@ from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, S
 from litflock.strategies.gossip.algorithms.compression import CODECS, build_codec
 from litflock.strategies.gossip.algorithms.federated.checks import refuse_drop_out
 from litflock.strategies.gossip.algorithms.federated.topologies import Unlinked
+from litflock.strategies.gossip.algorithms.precision import wide_dtype
 from litflock.strategies.gossip.graphs import Topology
 
 
@@ -54,7 +55,8 @@ class ServerRule(Algorithm):
         counts = np.array(run.sample_counts if self.weighted and run.sample_counts else [1] * nodes, dtype=np.float64)
         #: Each client's share of all samples.
         self._shares = counts / counts.sum()
-        self._local_steps, self._samples_clients = run.local_steps, run.participants is not None
+        self._local_steps = run.local_steps
+        self._samples_clients = run.participants is not None
         self._has_exchanged = self._has_closed = False
         return Unlinked(nodes, has_server=True)
 
@@ -67,7 +69,7 @@ class ServerRule(Algorithm):
 
     def start(self, step: Step) -> None:
         # A server's small steps would vanish in a 16-bit model.
-        step.shared["model"] = step.x[0].to(torch.promote_types(step.x.dtype, torch.float32), copy=True)
+        step.shared["model"] = step.x[0].to(wide_dtype(step.x), copy=True)
         if self.codec and self.error_feedback:
             step.state["unsent"] = torch.zeros_like(step.x)
 
@@ -106,7 +108,8 @@ class ServerRule(Algorithm):
         return step.shared["model"].to(step.x.dtype) - step.x
 
     def _mean_change(self, step: Step) -> Tensor:
-        changes, codec = self._changes(step), self.codec
+        changes = self._changes(step)
+        codec = self.codec
         if codec is None:
             return step.links.upload(changes, self._shares).mean
         if self.error_feedback:

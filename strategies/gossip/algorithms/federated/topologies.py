@@ -22,8 +22,11 @@ class RandomPairs(Topology):
     """In each round the nodes form fresh pairs, and each pair averages. Of an odd number, one node stays alone."""
 
     def __init__(self, nodes: int, seed: int, rate: float = 1.0) -> None:
-        self.name, self.nodes, self.period = "random-pairs", nodes, None
-        self._seed, self._rate = seed, rate
+        self.name = "random-pairs"
+        self.nodes = nodes
+        self.period = None
+        self._seed = seed
+        self._rate = rate
 
     def matrix(self, round_index: int) -> csr_array:
         # RandomState's stream is frozen, so hosts with different NumPy versions agree on the pairs.
