@@ -1,5 +1,6 @@
 """Relaying over links that lose messages or deliver them late, and after a change of graph."""
 
+import copy
 import time
 
 import numpy as np
@@ -61,11 +62,15 @@ def test_the_gain_counts_the_delay_of_stale_messages():
     assert positions[-1] - positions[-21] == pytest.approx(-0.1 * 20, rel=0.03)
 
 
-def test_auto_learns_from_stale_messages():
-    sites = one_class_sites(4, 960)
-    ours, plain = (Model(mlp(batch_norm=True), adamw, steps=120) for _ in "ab")
-    strategy = fit(ours, sites, batch=8, strategy=LATE_BY_TWO, gradient_clip_val=5.0)
-    assert node_losses(strategy, ours, sites).max() < pooled_loss(fit_pooled(plain, sites, batch=8), sites) + 0.15
+@pytest.mark.parametrize(("batch_norm", "bound"), [(False, 0.03), (True, 0.1)])
+def test_auto_learns_from_stale_messages(batch_norm, bound):
+    sites, module = one_class_sites(4, 960), Model(mlp(batch_norm), adamw, steps=120)
+    target = pooled_loss(fit_pooled(copy.deepcopy(module), sites, batch=8), sites)
+    corrected, uncorrected = (
+        node_losses(fit(copy.deepcopy(module), sites, rule, 8, LATE_BY_TWO, gradient_clip_val=5.0), module, sites)
+        for rule in ("auto", "relay")
+    )
+    assert corrected.max() < target + bound and uncorrected.min() > target + 5 * bound
 
 
 def test_sums_that_start_again_do_not_shake_the_nodes():
@@ -105,9 +110,9 @@ def test_a_coded_change_waits_for_a_link_that_is_out():
 
 
 @pytest.mark.parametrize("rule", ["dsgd", "relay", "auto", "auto:bits=4"])
-def test_a_resume_with_late_messages_under_way_is_bit_for_bit(rule, tmp_path):
+def test_a_resume_with_a_node_away_and_messages_under_way_is_bit_for_bit(rule, tmp_path):
     def run(**options):
-        late = {"faults": "late=0.5,late_steps=3", "max_staleness": 3}
+        late = {"faults": "nodes=[1],start=2,end=9,late=0.5,late_steps=3", "max_staleness": 3}
         return fit(Model(mlp(), adamw), one_class_sites(5, 24), rule, strategy=late, max_epochs=2, **options)
 
     whole = run(enable_checkpointing=True, callbacks=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))

@@ -16,8 +16,9 @@ def test_sites_of_one_class_learn_as_pooled_on_the_fused_path_and_the_module_is_
     attributes = set(vars(ours.network[1]))
     strategy = fit(ours, sites, batch=8, strategy={"fuse": True})
     target = pooled_loss(fit_pooled(plain, sites, batch=8), sites)
-    assert node_losses(strategy, ours, sites).max() < target + 0.15
-    assert node_losses(fit(local, sites, "auto:batch_norm=false", batch=8), local, sites).mean() > target + 0.3
+    gap = node_losses(strategy, ours, sites).max() - target
+    uncorrected = node_losses(fit(local, sites, "auto:batch_norm=false", batch=8), local, sites).min() - target
+    assert gap < 0.15 and gap < uncorrected / 5
     assert strategy.fused and ours.network[1].training and set(vars(ours.network[1])) == attributes
     assert ours.state_dict().keys() == plain.state_dict().keys()
 

@@ -1,6 +1,8 @@
 """What `auto` chooses and says, what it sends, and that neither processes nor a resume change its result."""
 
+import copy
 import logging
+import math
 
 import numpy as np
 import pytest
@@ -99,27 +101,33 @@ class Manual(Model):
     ("module", "strategy", "rule", "caveat"),
     [
         (Model(mlp(), lambda m: optim.Adadelta(m.parameters())), {}, "relay", "it does not know Adadelta"),
-        (Manual(mlp(batch_norm=True), adamw), {}, "relay", "steps its optimizers itself"),
+        (Manual(mlp(), adamw), {}, "relay", "steps its optimizers itself"),
         (Model(mlp(), adamw), {"graph": "directed-ring:drop_links=0.6"}, "push-sum", "directed or changes"),
         (Model(mlp(), adamw), {"graph": UNBALANCED}, "push-sum", "directed or changes"),
         (Model(mlp(batch_norm=True), adamw), {"local_steps": 2}, "relay", "2 local steps"),
     ],
 )
-def test_it_says_what_it_cannot_promise_and_still_learns(module, strategy, rule, caveat):
-    sites = one_class_sites(4, 160, is_mixed=True)
-    before = pooled_loss(module, sites)
+def test_it_says_what_it_cannot_promise_and_still_beats_the_rule_that_it_builds_on(module, strategy, rule, caveat):
+    sites = one_class_sites(4, 160)
+
+    def worst_loss(name):
+        return node_losses(fit(copy.deepcopy(module), sites, name, strategy=strategy), module, sites).max()
+
     with pytest.warns(UserWarning, match=f"cannot promise .* {caveat}"):
-        run = fit(module, sites, strategy=strategy)
-    assert run.algorithm.choice.rule == rule and node_losses(run, module, sites).max() < 0.85 * before
+        run = fit(copy.deepcopy(module), sites, strategy=strategy)
+    assert run.algorithm.choice.rule == rule
+    assert node_losses(run, module, sites).max() < min(pooled_loss(module, sites), worst_loss(rule))
 
 
 def test_compressed_messages_learn_nearly_the_same():
     sites, module = one_class_sites(6, 240), Model(mlp(), adamw, steps=60)
-    plain, lean = (fit(Model(mlp(), adamw, steps=60), sites, rule) for rule in ("auto", "auto:bits=4"))
-    assert node_losses(lean, module, sites).mean() < node_losses(plain, module, sites).mean() + 0.02
-    # The statistics are the same in both. So small a model fills half of its last block, which makes 4 bits 8.
-    models = 60 * 2 * 8 * sum(each.numel() for each in module.parameters())
-    assert max(plain.bytes_sent) - max(lean.bytes_sent) >= (1 - 8 / 64) * models
+    plain, lean, uncorrected = (fit(copy.deepcopy(module), sites, rule) for rule in ("auto", "auto:bits=4", "relay"))
+    losses = [node_losses(each, module, sites).mean() for each in (lean, plain, uncorrected)]
+    assert losses[0] < losses[1] + 0.02 and losses[2] > losses[1] + 0.2
+    # The statistics are the same in both. A block of 128 values takes 64 bytes and a scale, in each of 60 steps.
+    values = sum(each.numel() for each in module.parameters())
+    saved = 8 * values - math.ceil(values / 128) * (64 + 4)
+    assert max(plain.bytes_sent) - max(lean.bytes_sent) == 60 * 2 * saved
 
 
 @pytest.mark.parametrize(
