@@ -66,8 +66,8 @@ def with_costs(results: Mapping[str, Any], config: CostConfig) -> dict[str, Any]
 def _seconds_at(record: Mapping[str, Any], config: CostConfig) -> float | None:
     if not config.models_time or not record.get("traffic"):
         return None
+    from litflock.strategies.gossip.net.traffic import Traffic
     from litflock.strategies.gossip.transport.link_model import LinkModel
-    from litflock.strategies.gossip.transport.traffic import Traffic
 
     links = LinkModel(
         bandwidth_mbps=config.bandwidth_mbps or math.inf,

@@ -13,7 +13,7 @@ from typing_extensions import override
 from litflock.common.ddp_events import events_of
 from litflock.common.events import StrategyListener
 from litflock.runs.stopwatch import Stopwatch
-from litflock.strategies.gossip.transport.traffic import Traffic
+from litflock.strategies.gossip.net.traffic import Traffic
 
 ACCURACY_KEYS = ("val/acc", "val/accuracy", "val_acc", "val_accuracy")
 _CONSENSUS_KEYS = tuple(f"{key}_consensus" for key in ACCURACY_KEYS)

@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, Trainer
 from typing_extensions import override
 
 from litflock.common.atomic import only_writer
-from litflock.strategies.gossip.transport.hosts import Hosts
-from litflock.strategies.gossip.transport.living_peers import latest_hosts
+from litflock.strategies.gossip.net.living.end import latest_hosts
+from litflock.strategies.gossip.net.living.hosts import Hosts
 
 
 class Writer(Callback):

@@ -20,8 +20,8 @@ from litflock.scripts.benchmarks.hosts import run_module
 from litflock.scripts.benchmarks.like_pooled.text import NODE_BATCH, ByteModel, read_windows
 from litflock.scripts.benchmarks.timing import StepClock, bare_trainer, silence_process
 from litflock.strategies import GossipStrategy
+from litflock.strategies.gossip.net.traffic import Traffic
 from litflock.strategies.gossip.transport.link_model import LinkModel
-from litflock.strategies.gossip.transport.traffic import Traffic
 
 TEST_WINDOWS, SHORT_RUN, PROBE_BYTES = 1024, 12, 2**22
 

@@ -24,7 +24,7 @@ from litflock.datamodules import NodeDataModule
 from litflock.scripts.benchmarks.hosts import INTERFACE, Host, free_port
 from litflock.scripts.benchmarks.timing import bare_trainer, keep_to_one_thread
 from litflock.strategies import GossipStrategy
-from litflock.strategies.gossip.transport.membership import serve_store
+from litflock.strategies.gossip.net.living.membership import serve_store
 
 HOSTS, CLASSES, WIDTH, STEPS_PER_EPOCH = 4, 4, 16, 20
 PHASES = ("step", "validation", "save", "join", "final rounds")

@@ -25,11 +25,11 @@ from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter.internals import trainer_class_for
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.state.arrays import size_in_bytes
-from litflock.strategies.gossip.state.copies import contents
-from litflock.strategies.gossip.state.nodes import Nodes
-from litflock.strategies.gossip.state.sharing import Kind, is_marked, shared
-from litflock.strategies.gossip.state.streams import borrowed_generators
+from litflock.strategies.gossip.site.attributes.arrays import size_in_bytes
+from litflock.strategies.gossip.site.attributes.copies import contents
+from litflock.strategies.gossip.site.attributes.sharing import Kind, is_marked, shared
+from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.streams import borrowed_generators
 from litflock.strategies.gossip.strategy import GossipStrategy
 
 _TRIAL_NODES, _TRIAL_STEPS, _USUAL_NODES = 4, 3, 16

@@ -36,22 +36,22 @@ from litflock.strategies.gossip.adapter.rejoining import Rejoining
 from litflock.strategies.gossip.adapter.resuming import share_checkpoint
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.adapter.saving import SavingStrategy
-from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.adapter.training import TrainingRun, total_steps
 from litflock.strategies.gossip.algorithms import ALGORITHMS, Algorithm, build_algorithm
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.graphs import GRAPHS, Topology, build_topology
-from litflock.strategies.gossip.state import checkpoint as saved
-from litflock.strategies.gossip.state.faults import Absences, FaultSchedule
-from litflock.strategies.gossip.state.outcome import Outcome
-from litflock.strategies.gossip.state.participation import Participation
-from litflock.strategies.gossip.state.store import AVERAGE_NODE
-from litflock.strategies.gossip.state.streams import Position
-from litflock.strategies.gossip.state.tensors import unsaved_buffers
-from litflock.strategies.gossip.transport.living_peers import LivingPeers
-from litflock.strategies.gossip.transport.peers import Peers
-from litflock.strategies.gossip.transport.placement import place_nodes
-from litflock.strategies.gossip.transport.traffic import Traffic
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.net.placement import place_nodes
+from litflock.strategies.gossip.net.presence import Participation
+from litflock.strategies.gossip.net.traffic import Traffic
+from litflock.strategies.gossip.options import Settings
+from litflock.strategies.gossip.simulation.faults import Absences, FaultSchedule
+from litflock.strategies.gossip.site.outcome import Outcome
+from litflock.strategies.gossip.site.records import section as saved
+from litflock.strategies.gossip.site.store import AVERAGE_NODE
+from litflock.strategies.gossip.site.streams import Position
+from litflock.strategies.gossip.site.tensors import unsaved_buffers
 
 
 class GossipStrategy(SavingStrategy):

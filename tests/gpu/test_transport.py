@@ -20,9 +20,9 @@ from ranks import run_ranks, start_ranks, stop_ranks
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.graphs import build_topology
-from litflock.strategies.gossip.transport import watchdog
-from litflock.strategies.gossip.transport.links import GraphLinks
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group import watchdog
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.links import GraphLinks
 
 MINUTE = timedelta(minutes=1)
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 from litflock.strategies import GossipStrategy
-from litflock.strategies.gossip.state.streams import node_seed
+from litflock.strategies.gossip.site.streams import node_seed
 
 NODES, BATCH, SEED = 5, 4, 7
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

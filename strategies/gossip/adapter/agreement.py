@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter.loaders import sample_counts
 from litflock.strategies.gossip.adapter.training import TrainingRun
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
 
 #: Each host may have its own. The seed is the first one's, and the graph's fingerprint stands for its name.
 _OWN_SETTINGS = ("timeout", "store", "fuse", "log_per_node", "seed", "graph")

@@ -8,8 +8,8 @@ from lightning.pytorch import Callback
 from litflock.common.batches import NodeBatches
 from litflock.common.lightning import PortableCallback
 from litflock.strategies.gossip.adapter.owners import callback_table
-from litflock.strategies.gossip.state.copies import Snapshot
-from litflock.strategies.gossip.state.nodes import Nodes
+from litflock.strategies.gossip.site.attributes.copies import Snapshot
+from litflock.strategies.gossip.site.nodes import Nodes
 
 Hook = Callable[..., Any]
 _LIGHTNING = ("lightning.", "pytorch_lightning.")

@@ -13,11 +13,11 @@ from litflock.common.lightning import PortableDDPStrategy
 from litflock.strategies.gossip.adapter import internals, refusals
 from litflock.strategies.gossip.adapter.rejoining import pass_on_first_rank
 from litflock.strategies.gossip.adapter.run import EvaluationRun
-from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.graphs import Topology
-from litflock.strategies.gossip.transport.living_peers import LivingPeers, hosts_at
-from litflock.strategies.gossip.transport.peers import Peers
-from litflock.strategies.gossip.transport.placement import place_nodes
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.living.end import LivingPeers, hosts_at
+from litflock.strategies.gossip.net.placement import place_nodes
+from litflock.strategies.gossip.options import Settings
 
 
 class ConnectedStrategy(PortableDDPStrategy):

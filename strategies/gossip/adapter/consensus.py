@@ -12,9 +12,9 @@ from torchmetrics import Metric
 from litflock.common.sample_counts import SampleCounters, each_loader
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.loaders import is_per_process
-from litflock.strategies.gossip.state.logbook import Key
-from litflock.strategies.gossip.state.nodes import Nodes
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.site.logbook import Key
+from litflock.strategies.gossip.site.nodes import Nodes
 
 #: One process's value of a key, and the samples behind it.
 Part = tuple[float, float]

@@ -12,9 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import SGD, Optimizer
 
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import opacus_classes
-from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer, NormLayer, ParameterGroups, WeightMatrix
-from litflock.strategies.gossip.state.tensors import NodeTensors
+from litflock.strategies.gossip.options import Settings
+from litflock.strategies.gossip.site.tensors import NodeTensors
 
 
 def describe_training(trainer: Trainer, tensors: NodeTensors, settings: Settings) -> dict[str, Any]:

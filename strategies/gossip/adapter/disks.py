@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from litflock.common.checkpoints import is_remote
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
 
 
 def share_a_folder(folder: str, peers: Peers) -> bool:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.algorithms.local import Clipping
-from litflock.strategies.gossip.state.nodes import Nodes
+from litflock.strategies.gossip.site.nodes import Nodes
 
 
 class GradientPreparation:

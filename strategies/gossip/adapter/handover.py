@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter import internals
-from litflock.strategies.gossip.state.checkpoint import SECTION, for_others
-from litflock.strategies.gossip.state.tensors import unsaved_buffers
+from litflock.strategies.gossip.site.records.section import SECTION, for_others
+from litflock.strategies.gossip.site.tensors import unsaved_buffers
 
 _PROGRESS = ("epoch", "global_step", "pytorch-lightning_version", "optimizer_states", "lr_schedulers")
 #: A host builds these for itself. The last three are `WeightAveraging`'s and `litflock train`'s.

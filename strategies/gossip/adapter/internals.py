@@ -21,9 +21,9 @@ from litflock.common.checkpoints import is_remote
 from litflock.common.lightning import PortableProcessLauncher, PortableScriptLauncher
 from litflock.strategies.gossip.adapter.privacy.spawned import spent_by, take_over_spending
 from litflock.strategies.gossip.adapter.workers import run_worker
-from litflock.strategies.gossip.state.copies import contents
-from litflock.strategies.gossip.state.sharing import is_marked, shared
-from litflock.strategies.gossip.state.tables import COPY_KEYS
+from litflock.strategies.gossip.site.attributes.copies import contents
+from litflock.strategies.gossip.site.attributes.sharing import is_marked, shared
+from litflock.strategies.gossip.site.attributes.tables import COPY_KEYS
 
 HPARAMS_KEY = "_hparams"
 #: The attributes of a LightningModule that are Lightning's, and the methods that we may replace on it.

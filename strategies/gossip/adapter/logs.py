@@ -16,10 +16,10 @@ from torchmetrics import Metric
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.consensus import Consensus
-from litflock.strategies.gossip.state.logbook import Key, Logbook, Values, as_numbers, reduction_name, to_host
-from litflock.strategies.gossip.state.nodes import Nodes
-from litflock.strategies.gossip.state.store import AVERAGE_NODE
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.site.logbook import Key, Logbook, Values, as_numbers, reduction_name, to_host
+from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.store import AVERAGE_NODE
 
 #: Where logging steps are rare or absent, values are fetched from the device after this many batches.
 _MAX_UNREAD_BATCHES = 500

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from litflock.strategies.gossip.adapter.internals import replaced
-from litflock.strategies.gossip.state.nodes import Nodes
+from litflock.strategies.gossip.site.nodes import Nodes
 
 
 def switch_modes_per_node(nodes: Nodes, stack: ExitStack) -> None:

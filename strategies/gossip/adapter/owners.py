@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter.internals import HPARAMS_KEY, MODULE_KEYS, OPTIMIZER_KEYS
-from litflock.strategies.gossip.state.sharing import is_marked
-from litflock.strategies.gossip.state.store import Owners
-from litflock.strategies.gossip.state.tables import COPY_KEYS, Table, tables_of
+from litflock.strategies.gossip.site.attributes.sharing import is_marked
+from litflock.strategies.gossip.site.attributes.tables import COPY_KEYS, Table, tables_of
+from litflock.strategies.gossip.site.store import Owners
 
 _CALLBACK_KEYS = frozenset({*dir(Callback), "log", "log_dict", *COPY_KEYS})
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from litflock.strategies.gossip.adapter.internals import original_attributes, replaced
-from litflock.strategies.gossip.state.tables import COPY_KEYS
+from litflock.strategies.gossip.site.attributes.tables import COPY_KEYS
 
 
 def keep_copies_plain(module: nn.Module, patched: Iterable[object], stack: ExitStack) -> None:

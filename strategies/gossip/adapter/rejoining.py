@@ -13,10 +13,10 @@ from litflock.strategies.gossip.adapter.agreement import describe_model, describ
 from litflock.strategies.gossip.adapter.training import TrainingRun
 from litflock.strategies.gossip.errors import JobMismatchError
 from litflock.strategies.gossip.graphs.living import nearest_living
-from litflock.strategies.gossip.state.checkpoint import SECTION
-from litflock.strategies.gossip.transport.hosts import Hosts
-from litflock.strategies.gossip.transport.living_peers import LivingPeers
-from litflock.strategies.gossip.transport.membership import Members
+from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.net.living.hosts import Hosts
+from litflock.strategies.gossip.net.living.membership import Members
+from litflock.strategies.gossip.site.records.section import SECTION
 
 
 def pass_on_first_rank(hosts: Hosts) -> None:

@@ -10,8 +10,8 @@ from litflock.common.errors import UsageError
 from litflock.common.messages import encode
 from litflock.strategies.gossip.adapter import handover
 from litflock.strategies.gossip.errors import CheckpointMismatchError
-from litflock.strategies.gossip.state.checkpoint import SECTION
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.site.records.section import SECTION
 
 
 def share_checkpoint(trainer: Trainer, peers: Peers, loaded: Mapping[str, Any] | None, missing: Any) -> None:

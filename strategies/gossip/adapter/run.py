@@ -17,15 +17,15 @@ from litflock.strategies.gossip.adapter import internals, upload
 from litflock.strategies.gossip.adapter.loaders import Readers, is_per_site
 from litflock.strategies.gossip.adapter.logs import NodeLogs
 from litflock.strategies.gossip.adapter.owners import owners_of
-from litflock.strategies.gossip.adapter.settings import Settings
 from litflock.strategies.gossip.adapter.steps import NodeSteps, step_runner
 from litflock.strategies.gossip.execution.backend import whole_step
-from litflock.strategies.gossip.state import checkpoint
-from litflock.strategies.gossip.state.averaging import agree_on_shared
-from litflock.strategies.gossip.state.nodes import Nodes
-from litflock.strategies.gossip.state.outcome import Outcome
-from litflock.strategies.gossip.state.store import AVERAGE_NODE, Extent
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.options import Settings
+from litflock.strategies.gossip.site.averaging import agree_on_shared
+from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.outcome import Outcome
+from litflock.strategies.gossip.site.records import section as checkpoint
+from litflock.strategies.gossip.site.store import AVERAGE_NODE, Extent
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 

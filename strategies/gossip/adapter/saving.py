@@ -12,10 +12,10 @@ from typing_extensions import override
 from litflock.common.checkpoints import AtomicCheckpointIO, is_remote, load_checkpoint
 from litflock.strategies.gossip.adapter.collectives import ConnectedStrategy
 from litflock.strategies.gossip.adapter.training import TrainingRun
-from litflock.strategies.gossip.state import checkpoint as saved
-from litflock.strategies.gossip.state.collecting import IN_MEMORY_BYTES
-from litflock.strategies.gossip.state.outcome import Outcome
-from litflock.strategies.gossip.transport.living_peers import LivingPeers
+from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.site.outcome import Outcome
+from litflock.strategies.gossip.site.records import section as saved
+from litflock.strategies.gossip.site.records.collecting import IN_MEMORY_BYTES
 
 
 class SavingStrategy(ConnectedStrategy):

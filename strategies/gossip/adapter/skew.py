@@ -7,7 +7,7 @@ from torch import Tensor
 from litflock.strategies.gossip.algorithms import Algorithm, Setup
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE
 from litflock.strategies.gossip.algorithms.sketch import sketch
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
 
 _STEPS, _WIDTH = 8, 256
 #: The correlation that two steps must show. More steps need less, as chance evens out.

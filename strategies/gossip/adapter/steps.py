@@ -17,7 +17,7 @@ from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.logs import NodeLogs
 from litflock.strategies.gossip.execution.runner import StepRunner
-from litflock.strategies.gossip.state.nodes import Nodes
+from litflock.strategies.gossip.site.nodes import Nodes
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 

@@ -19,25 +19,25 @@ from litflock.common.checkpoints import on_cpu
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.adapter import internals
-from litflock.strategies.gossip.adapter.attendance import LIVE_NODES, Attendance
 from litflock.strategies.gossip.adapter.describe import describe_training
 from litflock.strategies.gossip.adapter.loaders import sample_counts
 from litflock.strategies.gossip.adapter.run import EvaluationRun
 from litflock.strategies.gossip.adapter.skew import SkewWarning
 from litflock.strategies.gossip.adapter.steps import NodeSteps, loss_of
-from litflock.strategies.gossip.adapter.update import Updater
 from litflock.strategies.gossip.algorithms import Algorithm, Setup
 from litflock.strategies.gossip.algorithms.health import HealthCheck, Reading
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.living import nearest_living
-from litflock.strategies.gossip.state import checkpoint
-from litflock.strategies.gossip.state.logbook import Key, Values
-from litflock.strategies.gossip.state.participation import Participation
-from litflock.strategies.gossip.state.store import Extent, NodeState
-from litflock.strategies.gossip.transport.links import GraphLinks
-from litflock.strategies.gossip.transport.living_peers import LivingPeers
-from litflock.strategies.gossip.transport.traffic import Traffic
+from litflock.strategies.gossip.net.links import GraphLinks
+from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.net.presence import Participation
+from litflock.strategies.gossip.net.traffic import Traffic
+from litflock.strategies.gossip.site.attendance import LIVE_NODES, Attendance
+from litflock.strategies.gossip.site.logbook import Key, Values
+from litflock.strategies.gossip.site.records import section as checkpoint
+from litflock.strategies.gossip.site.round import Updater
+from litflock.strategies.gossip.site.store import Extent, NodeState
 
 _DISTANCE = "gossip/consensus_distance"
 

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from litflock.strategies.gossip.errors import PeerError
-from litflock.strategies.gossip.transport import watchdog
+from litflock.strategies.gossip.net.group import watchdog
 
 
 def run_worker(trainer: Trainer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

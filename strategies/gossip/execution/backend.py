@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from litflock.strategies.gossip.state.nodes import Nodes
+from litflock.strategies.gossip.site.nodes import Nodes
 
 
 class Steps(Protocol):

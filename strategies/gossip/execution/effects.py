@@ -14,8 +14,8 @@ from torch import Tensor
 
 from litflock.strategies.gossip.execution.errors import ChangesState, NotFusable
 from litflock.strategies.gossip.execution.network import Network
-from litflock.strategies.gossip.state.streams import set_torch_state, torch_state
-from litflock.strategies.gossip.state.torch_internals import address_of, edit_count
+from litflock.strategies.gossip.site.streams import set_torch_state, torch_state
+from litflock.strategies.gossip.site.torch_internals import address_of, edit_count
 
 _OUTPUT = frozenset({"print", "write", "writelines", "writerow", "send", "sendall"})
 #: What these write, they write once in a process: the warnings of Python and of libraries, and the import system.

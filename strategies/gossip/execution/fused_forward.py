@@ -15,7 +15,7 @@ from litflock.strategies.gossip.execution.group import Call, Group, GroupOf, Pas
 from litflock.strategies.gossip.execution.memory import reuse_freed_memory
 from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.settings import Memo
-from litflock.strategies.gossip.execution.vmap.method import VmapMethod
+from litflock.strategies.gossip.simulation.fusion.vmap.method import VmapMethod
 
 
 class Method(Protocol):

@@ -12,7 +12,7 @@ from torch import Tensor
 from litflock.strategies.gossip.execution.backend import Steps
 from litflock.strategies.gossip.execution.errors import NotFusable
 from litflock.strategies.gossip.execution.structure import Structure
-from litflock.strategies.gossip.state.streams import set_torch_state, torch_state
+from litflock.strategies.gossip.site.streams import set_torch_state, torch_state
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from litflock.strategies.gossip.execution.bytecode import names_in
 from litflock.strategies.gossip.execution.errors import NotFusable
 from litflock.strategies.gossip.execution.lightning_internals import WITHOUT_TRAINER, is_compiled_whole
 from litflock.strategies.gossip.execution.settings import own_classes, settings_of
-from litflock.strategies.gossip.state.torch_internals import is_compiled
+from litflock.strategies.gossip.site.torch_internals import is_compiled
 
 #: Gets the real `forward`, and the arguments of a call.
 Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]

@@ -9,11 +9,11 @@ from litflock.common.errors import UsageError
 from litflock.strategies.gossip.execution.backend import Backend, Loop, Steps
 from litflock.strategies.gossip.execution.errors import ChangesState, NotFusable
 from litflock.strategies.gossip.execution.fused_forward import FusedForward
-from litflock.strategies.gossip.execution.interleaved import Interleaved
-from litflock.strategies.gossip.execution.joint.backend import Joint
 from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.stacked import Stacked
-from litflock.strategies.gossip.state.nodes import Nodes
+from litflock.strategies.gossip.simulation.fusion.interleaved import Interleaved
+from litflock.strategies.gossip.simulation.fusion.joint.backend import Joint
+from litflock.strategies.gossip.site.nodes import Nodes
 
 
 class StepRunner:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from litflock.strategies.gossip.execution.bytecode import globals_in
 from litflock.strategies.gossip.execution.errors import NotFusable
-from litflock.strategies.gossip.state.tables import COPY_KEYS, in_cell
-from litflock.strategies.gossip.state.torch_internals import (
+from litflock.strategies.gossip.site.attributes.tables import COPY_KEYS, in_cell
+from litflock.strategies.gossip.site.torch_internals import (
     LAYER_HOOKS,
     address_of,
     edit_count,

@@ -11,7 +11,7 @@ from litflock.strategies.gossip.execution.fused_forward import FusedForward
 from litflock.strategies.gossip.execution.fx.method import ONE_ARGUMENT
 from litflock.strategies.gossip.execution.group import Call
 from litflock.strategies.gossip.execution.screening import screen_first
-from litflock.strategies.gossip.state.streams import borrowed_generators
+from litflock.strategies.gossip.site.streams import borrowed_generators
 
 
 class Stacked:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from litflock.strategies.gossip.execution.errors import NotFusable, attempt
-from litflock.strategies.gossip.state.torch_internals import address_of, has_gradient_hook
+from litflock.strategies.gossip.site.torch_internals import address_of, has_gradient_hook
 
 #: Blocks that change nothing but what `torch_modes` reads, or nothing at all.
 _HARMLESS = frozenset({"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "nullcontext"})

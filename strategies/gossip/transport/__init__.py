@@ -1,1 +1,1 @@
-"""How messages travel: links between nodes, and the processes that hold them."""
+"""How long a run's messages would take on given links."""

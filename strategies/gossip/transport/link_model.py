@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from litflock.common.options import checked_number
-from litflock.strategies.gossip.transport.traffic import Traffic
+from litflock.strategies.gossip.net.traffic import Traffic
 
 _BYTES_PER_MEGABIT = 125_000
 

@@ -15,7 +15,7 @@ from litflock.common.errors import UsageError
 from litflock.datamodules import DirichletDataModule, SyntheticDataModule
 from litflock.lit_models import LitLeNet
 from litflock.strategies import check, shared
-from litflock.strategies.gossip.state.copies import contents
+from litflock.strategies.gossip.site.attributes.copies import contents
 
 
 def test_it_names_what_is_per_node_and_shared_and_leaves_the_module_alone(capsys):

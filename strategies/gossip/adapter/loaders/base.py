@@ -15,11 +15,11 @@ from litflock.common.batches import NodeBatches
 from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.loaders.private import PrivateSampling
-from litflock.strategies.gossip.state.faults import Absences
-from litflock.strategies.gossip.state.participation import Participation
-from litflock.strategies.gossip.state.store import AVERAGE_NODE
-from litflock.strategies.gossip.state.streams import Position, borrowed_generators, node_seed, seed_generators
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.presence import Participation
+from litflock.strategies.gossip.simulation.faults import Absences
+from litflock.strategies.gossip.site.store import AVERAGE_NODE
+from litflock.strategies.gossip.site.streams import Position, borrowed_generators, node_seed, seed_generators
 
 ALL_NODES = -1
 _WORKER_SETTINGS = (

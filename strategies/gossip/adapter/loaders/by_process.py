@@ -14,9 +14,9 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from litflock.strategies.gossip.adapter.loaders.base import Readers
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.state.streams import borrowed_generators, seed_generators
-from litflock.strategies.gossip.transport.peers import Peers
-from litflock.strategies.gossip.transport.sameness import all_hold
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.sameness import all_hold
+from litflock.strategies.gossip.site.streams import borrowed_generators, seed_generators
 
 _DEPTH = 6
 _END = object()

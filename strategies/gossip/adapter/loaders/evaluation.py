@@ -34,7 +34,7 @@ from litflock.strategies.gossip.adapter.loaders.by_process import (
     is_plain_distributed,
     replicas_of,
 )
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
 
 # Every site's loader is open at once, so they read in the main process.
 _NO_WORKERS = {

@@ -26,7 +26,7 @@ from litflock.strategies.gossip.adapter.loaders.private import (
     poisson_batches,
 )
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.state.streams import borrowed_generators, seed_generators
+from litflock.strategies.gossip.site.streams import borrowed_generators, seed_generators
 
 #: For each node that reads in one step: its number, the seed of its augmentation, and its indices.
 _Step = list[tuple[int, int, Any]]

@@ -7,7 +7,7 @@ from litflock.strategies.gossip.adapter.loaders.base import NodeLoader
 from litflock.strategies.gossip.adapter.privacy.histories import History, as_one_run, extended, steps_in, worst_of
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import accountant_of
 from litflock.strategies.gossip.adapter.training import TrainingRun
-from litflock.strategies.gossip.state.sharing import shared
+from litflock.strategies.gossip.site.attributes.sharing import shared
 
 #: Plain values: the `node` whose it is, its sampling `rate`, one of `histories` for each accountant, and the adaptive
 #: clipping `bounds` by optimizer. An account is replaced, and never changed in place.

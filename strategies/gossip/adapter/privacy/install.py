@@ -23,7 +23,7 @@ from litflock.strategies.gossip.adapter.privacy.opacus_parts import (
 from litflock.strategies.gossip.adapter.privacy.turns import PrivateTurns
 from litflock.strategies.gossip.adapter.training import TrainingRun
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.state.sharing import shared
+from litflock.strategies.gossip.site.attributes.sharing import shared
 
 _NOT_FUSED = "Opacus must see each node alone"
 

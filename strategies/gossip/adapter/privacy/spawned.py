@@ -6,7 +6,7 @@ from torch import nn
 
 from litflock.strategies.gossip.adapter.privacy.histories import History, worst_of
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import opacus_classes
-from litflock.strategies.gossip.state.copies import contents
+from litflock.strategies.gossip.site.attributes.copies import contents
 
 
 def spent_by(module: nn.Module) -> list[History]:

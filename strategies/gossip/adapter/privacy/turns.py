@@ -11,8 +11,8 @@ from litflock.strategies.gossip.adapter.loaders.private import PrivateSampling
 from litflock.strategies.gossip.adapter.privacy.accounts import Accounts
 from litflock.strategies.gossip.adapter.training import TrainingRun
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.state.entries import same_bits
-from litflock.strategies.gossip.state.streams import seed_generators
+from litflock.strategies.gossip.site.entries import same_bits
+from litflock.strategies.gossip.site.streams import seed_generators
 
 
 class PrivateTurns:

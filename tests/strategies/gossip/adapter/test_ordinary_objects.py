@@ -15,9 +15,9 @@ from torch import nn, optim
 from torchmetrics import SumMetric
 
 from litflock.strategies import shared
-from litflock.strategies.gossip.state.attributes import NodeAttributes
-from litflock.strategies.gossip.state.sharing import is_marked
-from litflock.strategies.gossip.state.tables import Table, tables_of
+from litflock.strategies.gossip.site.attributes.sharing import is_marked
+from litflock.strategies.gossip.site.attributes.swapping import NodeAttributes
+from litflock.strategies.gossip.site.attributes.tables import Table, tables_of
 
 
 class Acting(Classifier):

@@ -22,7 +22,7 @@ from rule_fixtures import (
 from litflock.common.errors import UsageError
 from litflock.strategies import GossipStrategy
 from litflock.strategies.gossip.algorithms import ALGORITHMS, GUT, Algorithm, algorithm_entry, build_algorithm
-from litflock.strategies.gossip.transport.peers import Peers
+from litflock.strategies.gossip.net.group.end import Peers
 
 VARIANTS = ["dsgd:overlap=true", "relay:group=8", "relay:bits=5", "choco:compression=sign", "choco:fraction=0.1"]
 RULES = [*GOSSIP_RULES, *VARIANTS]

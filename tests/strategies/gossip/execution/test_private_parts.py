@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import SumMetric
 
 from litflock.strategies.gossip.execution import bytecode, lightning_internals
-from litflock.strategies.gossip.state import torch_internals as internals
-from litflock.strategies.gossip.state.copy_on_write import SharedValue, lazy_copy
-from litflock.strategies.gossip.state.tables import tables_of
+from litflock.strategies.gossip.site import torch_internals as internals
+from litflock.strategies.gossip.site.attributes.tables import tables_of
+from litflock.strategies.gossip.site.copy_on_write import SharedValue, lazy_copy
 
 MODES = {
     "forward differentiation": torch.autograd.forward_ad.dual_level,

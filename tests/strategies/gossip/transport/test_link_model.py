@@ -5,9 +5,9 @@ import torch
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.graphs import build_topology
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.links import GraphLinks
 from litflock.strategies.gossip.transport.link_model import LinkModel, first_to_reach
-from litflock.strategies.gossip.transport.links import GraphLinks
-from litflock.strategies.gossip.transport.peers import Peers
 
 #: A node's row is a megabit.
 ROWS = torch.zeros(5, 125_000 // 4)

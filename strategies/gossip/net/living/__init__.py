@@ -1,0 +1,1 @@
+"""The channel's end for hosts that may fail, return and lag."""

@@ -1,0 +1,1 @@
+"""The user's own step for many nodes at once."""

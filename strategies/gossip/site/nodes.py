@@ -1,0 +1,257 @@
+"""Turn by turn, make the one module be each node that this process holds."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from litflock.strategies.gossip.errors import UnsupportedError
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.site import averaging
+from litflock.strategies.gossip.site.checks import DeviceChecks
+from litflock.strategies.gossip.site.entries import same_bits
+from litflock.strategies.gossip.site.store import NodeStore, Owners
+from litflock.strategies.gossip.site.streams import CPU, Position, borrowed_generators, node_seed, seed_generators
+
+Result = TypeVar("Result")
+
+
+class Nodes(NodeStore):
+    """The store, with the turns in which the module acts as each node.
+
+    Between turns the module rests on one slot, which is what callbacks see: the first node, and the average model once
+    training is over.
+    """
+
+    def __init__(self, owners: Owners, peers: Peers, position: Position, is_sampled: bool = False) -> None:
+        super().__init__(owners, peers, is_sampled)
+        self._position = position
+        self.checks = DeviceChecks()
+        #: The slot whose turn it is.
+        self.active: int | None = None
+        self._average_is_fresh = True
+        #: Whether a change to the weights between turns is a mistake. Otherwise it is meant for all nodes.
+        self.guards_edits = False
+        #: Whether such a change has been given to all nodes since training ended.
+        self.has_spread_edits = False
+        self._rests_on_average = self._has_guests = False
+        self._accepted: dict[str, Tensor] = {}
+        self._shared_count = 0
+        self.tensors.attach()
+        self.accept_weights()
+
+    def each(
+        self,
+        call: Callable[[int], Result],
+        purpose: str,
+        *,
+        slots: Iterable[int] | None = None,
+        moment: object = None,
+        with_grads: bool = False,
+    ) -> list[Result]:
+        """Run `call(slot)` as each node, on the node's random stream for `purpose` and `moment`."""
+        results = []
+        with self.taking_turns():
+            for slot in range(self.count) if slots is None else slots:
+                self.begin_turn(slot, with_grads)
+                self.seed(slot, purpose, moment)
+                results.append(call(slot))
+        return results
+
+    @contextmanager
+    def taking_turns(self) -> Iterator[None]:
+        """Inside, `begin_turn` may be called. Afterwards the module rests again, and the generators are as before."""
+        self.refuse_edits()
+        self.attributes.spread_changes()
+        try:
+            with borrowed_generators(self._peers.device):
+                yield
+        finally:
+            self.active = None
+            self._rest()
+        self.attributes.mark_unchanged()
+        self.accept_weights()
+        if self._rests_on_average:
+            self.refresh_average()
+
+    def begin_turn(self, slot: int, with_grads: bool = False) -> None:
+        self.tensors.show(slot, with_grads)
+        self.attributes.show(slot)
+        self.optimizers.show(slot)
+        self.active = slot
+
+    def seed(self, slot: int, purpose: str, moment: object = None) -> None:
+        position = self._position
+        moment = position.batches if moment is None else f"{position.batches}/{moment}"
+        seed_generators(node_seed(position.seed, self.numbers[slot], purpose, moment), self._peers.device)
+
+    def invalidate_average(self) -> None:
+        """The nodes have changed, or may have. Every process must say so at the same points."""
+        self._average_is_fresh = False
+
+    def refresh_average(self) -> None:
+        """Bring the average slot's tensors up to date. Every process must call it."""
+        if not self._average_is_fresh:
+            self.average_over(self._peers)
+
+    def average_over(self, peers: Peers) -> None:
+        averaging.average(self.tensors, peers, self.shares(peers))
+        if len(self._peers.ranks) > 1 and (refits := averaging.spectral_norms(self._owners.networks.values())):
+            self.tensors.show(self.count)
+            for refit in refits:
+                refit()
+        self._average_is_fresh = True
+        self.accept_weights()
+
+    def start_equal(self) -> None:
+        """Make every node a copy of the model on show at rank 0."""
+        if self._rests_on_average:
+            averaging.spread_average(self.tensors)
+        averaging.spread_first(self.tensors, self._peers)
+        self._average_is_fresh = True
+        self.accept_weights()
+
+    def start_from_average(self) -> None:
+        self.refresh_average()
+        averaging.spread_average(self.tensors)
+        self.accept_weights()
+
+    @override
+    def seat(self, nodes: Sequence[int], *, as_guests: bool = False) -> None:
+        """Every process must call it."""
+        self.refuse_edits()
+        self.refresh_average()
+        super().seat(nodes, as_guests=as_guests)
+        self.accept_weights()
+
+    @contextmanager
+    def all_seated(self) -> Iterator[None]:
+        """Give the nodes that are away a slot too, for a while. Every process must call it."""
+        before = self.numbers[:-1]
+        if is_needed := self.is_sampled and not self._has_guests:
+            self.seat(self._peers.held, as_guests=True)
+            self._has_guests = True
+        yield
+        if is_needed:
+            self._has_guests = False
+            self.seat(before, as_guests=True)
+
+    def rest_on_average(self) -> None:
+        """Training is over. From now on the module shows the average model between turns."""
+        self.checks.read()
+        self.has_spread_edits = any(self._peers.all_gather(self.was_edited()))
+        self.guards_edits = False
+        if self.has_spread_edits:
+            # As when a callback puts the best weights back after the last epoch: that is meant for the whole model.
+            self._show_resting_tensors()
+            self.start_equal()
+        self.refresh_average()
+        self._rests_on_average = True
+        self.accept_weights()
+
+    def accept_weights(self) -> None:
+        """Call it after a write to the store's tensors. What differs from them later has been edited."""
+        if self.active is not None:
+            self.tensors.synchronize()
+            return
+        self._show_resting_tensors()
+        tensors = self.tensors
+        # While guarding, the trained parameters need no copy, since the module shows a staged one.
+        watched = tensors.frozen.keys() - tensors.shared.keys() if self._watches else ()
+        names = watched if self.guards_edits else tensors.of(self._resting).keys()
+        if not self._rests_on_average:
+            # Each node keeps its own statistics, whatever a callback's forward pass does to the first node's.
+            names = set(names).difference(tensors.buffer_names)
+        self._accepted = {name: tensors.stacks[name][self._resting].clone() for name in names}
+        self._shared_count = len(tensors.frozen.keys() & tensors.shared.keys())
+
+    def was_edited(self) -> bool:
+        return self._watches and not self._is_as_accepted()
+
+    def refuse_edits(self) -> None:
+        """Deal with what was done to the weights since the last turn: an error in training, else for all nodes."""
+        self._show_resting_tensors()
+        if not self.guards_edits:
+            self._spread_edits()
+        elif self._watches:
+            self.checks.require(self._is_as_accepted(), _refuse_edit)
+
+    @contextmanager
+    def moved_to(self, point: Tensor | None) -> Iterator[None]:
+        """Hold the trained weights at `point` [count, D] for a while, if that is given."""
+        if point is None:
+            yield
+            return
+        x = self.tensors.x
+        model = x.clone()
+        x.copy_(point)
+        self.accept_weights()
+        try:
+            yield
+        finally:
+            # Whatever the module did to its weights meanwhile carries over.
+            x.sub_(point).add_(model)
+            self.accept_weights()
+
+    def release(self) -> None:
+        """Leave a plain module that holds the average. No other process is needed."""
+        if self._attributes is not None:
+            self._attributes.show(0)
+            self._attributes.update_average()
+            self._attributes.show(self.count)
+        self.optimizers.release()
+        self.rule.move_to(CPU)
+        self.tensors.release()
+        self._accepted, self.guards_edits, self._rests_on_average = {}, False, False
+
+    def attach(self) -> None:
+        """Undo `release`."""
+        self.tensors.attach()
+        self._rest()
+        self.attributes.mark_unchanged()
+        self.attributes.mark_evaluated()
+        self.accept_weights()
+
+    @property
+    def _resting(self) -> int:
+        return self.count if self._rests_on_average else 0
+
+    @property
+    def _watches(self) -> bool:
+        # With one node per process, every node has its own callbacks.
+        return self.guards_edits and len(self._peers.ranks) > self._peers.size
+
+    def _rest(self) -> None:
+        self._show_resting_tensors()
+        self.attributes.show(0)
+        self.optimizers.show(0)
+
+    def _show_resting_tensors(self) -> None:
+        self.tensors.show(self._resting, read_only=self._watches, common=not self.guards_edits)
+
+    def _is_as_accepted(self) -> Tensor:
+        tensors = self.tensors
+        same = tensors.is_as_staged()
+        for name, before in self._accepted.items():
+            same = same & same_bits(before, tensors.stacks[name][0])
+        return same if len(tensors.frozen.keys() & tensors.shared.keys()) == self._shared_count else same & False
+
+    def _spread_edits(self) -> None:
+        stacks, slot = self.tensors.stacks, self._resting
+        accepted = {name: before for name, before in self._accepted.items() if name not in self.tensors.shared}
+        same = [same_bits(stacks[name][slot], before) for name, before in accepted.items()]
+        if same and not all(flags := torch.stack(same).tolist()):
+            for name in (name for name, is_same in zip(accepted, flags, strict=True) if not is_same):
+                stacks[name][:] = stacks[name][slot].clone()
+                self.has_spread_edits |= name not in self.tensors.buffer_names
+            self.accept_weights()
+
+
+def _refuse_edit() -> None:
+    raise UnsupportedError(
+        "The weights were changed between steps, where a change reaches one node only. Set `runs_per_node = True` "
+        "on the callback that did it, or move the change to the module's `on_train_batch_end`."
+    )

@@ -1,0 +1,67 @@
+"""What a run leaves behind for the user, and for the next `fit`, `validate` or `test`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.site.copy_on_write import lazy_copy
+from litflock.strategies.gossip.site.store import NodeState
+from litflock.strategies.gossip.site.tensors import NodeTensors
+
+#: Up to this size, every process keeps all nodes' weights after a run.
+GATHER_LIMIT_BYTES = 2**30
+
+
+@dataclass
+class Outcome:
+    """Plain values and CPU tensors only, so that it can leave a spawned process."""
+
+    #: By tensor name, one row for each of `nodes`. A tensor that all nodes share is the module's own, and not here.
+    stacks: dict[str, Tensor] = field(default_factory=dict)
+    nodes: list[int] = field(default_factory=list)
+    #: Whether they are all of the job's nodes that have a model of their own. Those that were away have the average.
+    is_whole: bool = False
+    average: dict[str, Tensor] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    node_metrics: dict[str, list[float]] = field(default_factory=dict)
+    bytes_sent: list[int] = field(default_factory=list)
+    bytes_sent_final: list[int] = field(default_factory=list)
+    traffic: dict[str, int] = field(default_factory=dict)
+    absences: list[dict[str, Any]] = field(default_factory=list)
+    fused: bool = False
+
+    def record(self, tensors: NodeTensors, nodes: list[int], peers: Peers, whatever_the_size: bool) -> None:
+        """Every process must call it."""
+        stacks = {name: stack for name, stack in tensors.stacks.items() if name not in tensors.shared}
+        self.average = {name: stack[-1].to("cpu", copy=True) for name, stack in stacks.items()}
+        self.aliases, self.nodes = tensors.aliases, nodes
+        self.stacks = {name: stack[:-1].cpu() for name, stack in stacks.items()}
+        size = sum(peers.all_gather(sum(stack.nbytes for stack in self.stacks.values())))
+        self.is_whole = peers.size == 1 or whatever_the_size or size <= GATHER_LIMIT_BYTES
+        if peers.size > 1 and self.is_whole:
+            self.stacks = {name: stack for name, stack in self.stacks.items() if name not in tensors.unsaved}
+            parts = peers.all_gather((nodes, self.stacks))
+            self.nodes = [node for nodes, _ in parts for node in nodes]
+            self.stacks = {name: torch.cat([stacks[name] for _, stacks in parts]) for name in self.stacks}
+
+    def belongs_to(self, module: nn.Module) -> bool:
+        """Whether the module still holds these nodes' average."""
+        return bool(self.average) and all(
+            torch.equal(self.average[name].to(tensor), tensor) if name in self.average else name in self.aliases
+            for name, tensor in module.named_parameters()
+        )
+
+    def states_of(self, nodes: list[int]) -> dict[int, NodeState]:
+        rows = {node: row for row, node in enumerate(self.nodes)}
+        own = {node: {name: stack[rows[node]] for name, stack in self.stacks.items()} for node in rows.keys() & nodes}
+        return {node: {"tensors": own[node]} if node in own else {} for node in nodes}
+
+    def state_dict_of(self, node: int, module: nn.Module) -> dict[str, Tensor]:
+        own, state = self.states_of([node])[node].get("tensors", self.average), module.state_dict()
+        for name in state.keys() & self.aliases.keys():
+            tensor = own.get(self.aliases[name])
+            state[name] = lazy_copy(state[name].cpu()) if tensor is None else tensor.clone()
+        return state

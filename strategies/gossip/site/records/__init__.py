@@ -1,0 +1,1 @@
+"""Each node's record in a checkpoint."""

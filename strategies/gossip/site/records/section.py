@@ -1,0 +1,146 @@
+"""The `gossip` section of a checkpoint: one record for each node, and what they have in common."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from litflock.common.errors import UsageError
+from litflock.common.formats import check_version
+from litflock.strategies.gossip.errors import CheckpointMismatchError, DivergedError
+from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.site.averaging import agree_on_shared
+from litflock.strategies.gossip.site.records.collecting import collect_records
+from litflock.strategies.gossip.site.records.old_layouts import with_records
+from litflock.strategies.gossip.site.store import Extent, NodeState, NodeStore
+
+SECTION = "gossip"
+FORMAT_VERSION = 3
+_PARTS = ("identity", "position", "node_metrics")
+
+
+def section_of(checkpoint: Any) -> dict[str, Any] | None:
+    """As it is stored. None for a checkpoint of another strategy."""
+    section = checkpoint.get(SECTION)
+    if section is not None:
+        check_version(section, "checkpoint's gossip section", version=FORMAT_VERSION)
+        nodes = ("nodes", "common") if section["format_version"] == FORMAT_VERSION else ("tensors", "bytes_sent")
+        if missing := [part for part in (*_PARTS, *nodes) if part not in section]:
+            raise UsageError(f"The checkpoint's gossip section lacks {missing[0]!r}. Use an earlier checkpoint.")
+    return section
+
+
+def in_latest_format(section: dict[str, Any], file: Path) -> dict[str, Any]:
+    if section["format_version"] == FORMAT_VERSION:
+        return section
+    return {**with_records(section, file), "format_version": FORMAT_VERSION}
+
+
+def check_identity(section: dict[str, Any], identity: dict[str, Any]) -> None:
+    """Refuse to resume another kind of run. `identity` may hold only some of the keys."""
+    saved = section["identity"]
+    for key, value in identity.items():
+        if key != "graph" and saved.get(key) != value:
+            label = "graph" if key == "graph_fingerprint" else key
+            old, new = saved.get(label), identity[label]
+            difference = "with other links or weights" if old == new else f"but this run has {new!r}"
+            raise CheckpointMismatchError(
+                f"The checkpoint was written for {label.replace('_', ' ')} {old!r}, {difference}. "
+                "Resume with the same settings, or start from its average with load_from_checkpoint."
+            )
+
+
+def copy_of_average(state_dict: dict[str, Any], store: NodeStore) -> dict[str, Any]:
+    """The module's memory will soon hold another node. What all nodes share may not fit on a GPU twice."""
+    tensors, copies = store.tensors, {}
+    for name, value in state_dict.items():
+        if isinstance(value, Tensor):
+            # Tied weights stay tied.
+            if (first := tensors.aliases.get(name, name)) not in copies:
+                copies[first] = value.to("cpu" if first in tensors.shared else value.device, copy=True)
+            state_dict[name] = copies[first]
+    return state_dict
+
+
+def gather_records(
+    store: NodeStore, peers: Peers, extent: Extent, folder: Path | None, through_file: bool | None
+) -> dict[int, NodeState]:
+    """See `collect_records`. Every process must call it."""
+    agree_on_shared(store.tensors, peers)
+    own = store.export_held(extent)
+    if peers.size > 1:
+        own = {node: for_others(record, store.tensors.unsaved) for node, record in own.items()}
+    _refuse_divergence(store, peers)
+    return collect_records(own, peers, folder, through_file)
+
+
+def for_others(record: NodeState, unsaved: Collection[str]) -> NodeState:
+    """Without what may hold a value from a batch: buffers that are no part of the model, and the text of an error."""
+    record = dict(record)
+    if "tensors" in record:
+        record["tensors"] = {name: tensor for name, tensor in record["tensors"].items() if name not in unsaved}
+    if "not_fused" in record:
+        record["not_fused"] = dict.fromkeys(record["not_fused"], "it was not fused before the checkpoint")
+    return record
+
+
+def common_part(store: NodeStore, average: Mapping[str, Any], extent: Extent) -> dict[str, Any]:
+    """What belongs to no one node. `average` is the checkpoint's `state_dict`."""
+    part = {"format_version": FORMAT_VERSION, "common": _missing_from(average, store)}
+    return part | ({"rule": store.rule.common_part(), "traffic": asdict(store.traffic)} if extent == "all" else {})
+
+
+def seated_nodes(section: Mapping[str, Any]) -> list[int]:
+    """Those that had a model of their own. The others were away."""
+    return [node for node, record in enumerate(section["nodes"]) if "tensors" in record]
+
+
+def with_stand_ins(section: dict[str, Any]) -> dict[str, Any]:
+    """For a run that has all nodes: each that was away gets the state of the neighbour that its record names."""
+    records = section["nodes"]
+    if not any("stand_in" in record for record in records):
+        return section
+
+    def filled(record: NodeState) -> NodeState:
+        if "stand_in" not in record:
+            return record
+        borrowed = {k: v for k, v in records[record["stand_in"]].items() if k not in ("grad", "has_grad")}
+        return {**borrowed, "logged": [], **{k: record[k] for k in record.keys() & {"bytes_sent", "logged", "privacy"}}}
+
+    # The links' state belongs to a graph without those nodes.
+    return {**section, "nodes": [{**filled(record), "link_state": {}} for record in records], "graph_changed": True}
+
+
+def adopt_nodes(store: NodeStore, nodes: Sequence[int], section: Mapping[str, Any], extent: Extent) -> None:
+    store.tensors.load_for_all(section["common"])
+    records = {node: section["nodes"][node] for node in nodes}
+    if extent == "weights":
+        records = {node: {part: each[part] for part in each.keys() & {"tensors"}} for node, each in records.items()}
+    store.adopt_held(records)
+    if extent != "weights":
+        vars(store.traffic).update(section.get("traffic", {}))
+        store.rule.adopt_common_part(section["rule"], store.count, store.tensors.x.device)
+
+
+def _refuse_divergence(store: NodeStore, peers: Peers) -> None:
+    # The largest magnitude needs no scratch memory, and is NaN or infinite if any weight is.
+    largest = torch.linalg.vector_norm(store.tensors.x, math.inf, dim=1).tolist()
+    diverged = [node for node, value in zip(store.numbers, largest, strict=False) if not math.isfinite(value)]
+    if diverged := sorted(node for part in peers.all_gather(diverged) for node in part):
+        raise DivergedError(f"Node {diverged[0]} has NaN or infinite weights, so no checkpoint is written.")
+
+
+def _missing_from(average: Mapping[str, Any], store: NodeStore) -> dict[str, Tensor]:
+    """The tensors that are held once and that the `state_dict` does not bring back."""
+    missing = {}
+    for name, tensor in store.tensors.shared.items():
+        stored, value = average.get(name), tensor.detach().cpu()
+        # A module may leave its frozen weights out of its checkpoints.
+        is_left_out = stored is None and name in store.tensors.frozen
+        if not (is_left_out or (isinstance(stored, Tensor) and stored.is_cpu and torch.equal(stored, value))):
+            missing[name] = value.clone()
+    return missing
