@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,8 @@ FOLDERS = [*PLUG_INS, "common", "scripts"]
 #: Each imports only those before it.
 LIBRARY = [*PLUG_INS, "config", "launching", "outputs", "catalog", "planning", "power", "serving", "runs", "reports"]
 LIBRARY = ["common", *LIBRARY, "sweeps", "pool", "scripts"]
-GOSSIP = ["errors", "graphs", "algorithms", "transport", "state", "execution", "adapter", "strategy", "check"]
+WITHOUT_LIGHTNING = ["graphs", "algorithms", "net", "transport", "site", "execution", "simulation"]
+GOSSIP = ["errors", "fault_schedule", "options", *WITHOUT_LIGHTNING, "adapter", "strategy", "check"]
 
 
 def imports(path):
@@ -80,13 +82,39 @@ def test_imports_run_down_the_layers(package, layers):
 
 @pytest.mark.parametrize(
     "part",
-    [*(f"gossip/{layer}" for layer in GOSSIP[1:-3]), *(f"burst/{name}.py" for name in ("plan", "planner", "profile"))],
+    [
+        *(f"gossip/{layer}" for layer in WITHOUT_LIGHTNING),
+        *(f"burst/{name}.py" for name in ("plan", "planner", "profile")),
+    ],
 )
 def test_only_the_adapter_and_the_strategies_know_lightning(part):
     place = ROOT / "strategies" / part
     names = {name for path in (place.rglob("*.py") if place.is_dir() else [place]) for name in imports(path)}
     assert names
     assert {name for name in names if name.startswith("lightning.")} == set()
+
+
+def test_the_simulation_is_imported_only_where_a_run_turns_out_to_need_it():
+    def at_the_top(path):
+        statements = ast.parse(path.read_text(encoding="utf-8")).body
+        return [each.module for each in statements if isinstance(each, ast.ImportFrom)]
+
+    simulation = "litflock.strategies.gossip.simulation"
+    outside = {
+        name: path for name, path in source_files().items() if not name.startswith((simulation, "litflock.scripts"))
+    }
+    assert [
+        name for name, path in outside.items() if any(each.startswith(simulation) for each in at_the_top(path))
+    ] == []
+
+
+def test_only_net_talks_to_other_processes():
+    gossip = ROOT / "strategies" / "gossip"
+    talks = re.compile(r"\bdist\.(?!is_|GroupMember)\w+\(|\bsocket\.\w+\(")
+    talking = {
+        path.relative_to(gossip).parts[0] for path in gossip.rglob("*.py") if talks.search(path.read_text("utf-8"))
+    }
+    assert talking == {"net"}
 
 
 def test_editors_find_every_folder_under_its_installed_name():

@@ -23,7 +23,7 @@ from litflock.common.lightning import PortableCallback, is_instance
 from litflock.common.options import checked_integer
 from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter.internals import trainer_class_for
-from litflock.strategies.gossip.adapter.run import EvaluationRun
+from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.attributes.arrays import size_in_bytes
 from litflock.strategies.gossip.site.attributes.copies import contents
@@ -145,7 +145,7 @@ class _TrialStrategy(GossipStrategy):
     shards: int | None = None
 
     @property
-    def run(self) -> EvaluationRun:
+    def run(self) -> Run:
         return self._latest_run()
 
     @override
@@ -181,7 +181,7 @@ class _Observer(PortableCallback):
         self._note_attributes()
         _measure(run.nodes, report)
         report.fused = self._strategy.fused
-        alone = "there is only one node" if run.nodes.count == 1 and run.settings.fuse is None else "fuse is off"
+        alone = "there is only one node" if run.nodes.count == 1 and run.options.process.fuse is None else "fuse is off"
         report.why_not_fused = None if report.fused else run.steps.reasons.get("training_step", alone)
         trainer.should_stop |= run.position.batches >= _TRIAL_STEPS
 

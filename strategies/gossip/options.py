@@ -1,4 +1,4 @@
-"""The strategy's options, checked as soon as they are given."""
+"""The strategy's options in three groups, each checked as soon as it is given."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,7 +9,7 @@ import torch
 from litflock.common.errors import UsageError
 from litflock.common.options import checked_integer, checked_number
 from litflock.common.registry import Registry
-from litflock.strategies.gossip.simulation.faults import FaultSchedule
+from litflock.strategies.gossip.fault_schedule import FaultSchedule
 
 MESSAGE_DTYPES = Registry(
     "message_dtype",
@@ -25,25 +25,41 @@ _ON_FAILURE = Registry("on_failure setting", dict.fromkeys(["stop", "continue"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    final_rounds: int
-    #: None is "where it is right and pays".
-    fuse: bool | None
+class ExchangeOptions:
+    """What the nodes send, and when. All hosts must have the same."""
+
     averaging_rate: float
     local_steps: int
     message_dtype: torch.dtype | None
     mix_buffers: bool
-    log_per_node: bool
-    seed: int | None
-    timeout: timedelta
-    #: None is "where several processes hold much".
-    sharded_checkpoints: bool | None
+    final_rounds: int
+
+    def __post_init__(self) -> None:
+        checked_number("averaging_rate", self.averaging_rate, 0, 1, ends="(]")
+        checked_integer("local_steps", self.local_steps, 1)
+        checked_integer("final_rounds", self.final_rounds, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PresenceOptions:
+    """Which nodes take part, and how late they may be. All hosts must have the same."""
+
     participation: float
     on_failure: str
     min_nodes: int | None
     max_staleness: int
-    store: tuple[str, int] | None
     faults: FaultSchedule | None
+
+    def __post_init__(self) -> None:
+        checked_number("participation", self.participation, 0, 1, ends="(]")
+        checked_integer("max_staleness", self.max_staleness, 0)
+        if self.min_nodes is not None and checked_integer("min_nodes", self.min_nodes, 1) and not self.graph_may_change:
+            raise UsageError("min_nodes bounds a job that goes on without some nodes. Set on_failure='continue' too.")
+        if self.faults and self.faults.late and self.faults.late_steps > self.max_staleness:
+            late = self.faults.late_steps
+            raise UsageError(f"A node would wait for a message that is {late} rounds late. Set max_staleness={late}.")
+        if self.has_faults and self.participation < 1:
+            raise UsageError("participation does not work with on_failure='continue', max_staleness or absences.")
 
     @property
     def graph_may_change(self) -> bool:
@@ -66,45 +82,59 @@ class Settings:
         if self.faults and max(self.faults.nodes, default=0) >= nodes:
             raise UsageError(f"faults names node {max(self.faults.nodes)}, but the nodes are 0 to {nodes - 1}.")
 
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOptions:
+    """How one process goes about its work."""
+
+    #: None is "where it is right and pays".
+    fuse: bool | None
+    log_per_node: bool
+    #: The first process's holds for all.
+    seed: int | None
+    timeout: timedelta
+    store: tuple[str, int] | None
+    #: None is "where several processes hold much".
+    sharded_checkpoints: bool | None
+
     def __post_init__(self) -> None:
-        if self.min_nodes is not None and not self.graph_may_change:
-            raise UsageError("min_nodes bounds a job that goes on without some nodes. Set on_failure='continue' too.")
-        if self.store and not self.has_faults:
+        if not isinstance(self.seed, int | None):
+            raise UsageError(f"seed must be a whole number, not {self.seed!r}.")
+        if not isinstance(self.sharded_checkpoints, bool | None):
+            raise UsageError(f"sharded_checkpoints must be True, False or None, not {self.sharded_checkpoints!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    exchange: ExchangeOptions
+    presence: PresenceOptions
+    process: ProcessOptions
+
+    def __post_init__(self) -> None:
+        if self.process.store and not self.presence.has_faults:
             raise UsageError("store is for a job that goes on without some hosts. Set on_failure='continue' too.")
-        if self.faults and self.faults.late and self.faults.late_steps > self.max_staleness:
-            late = self.faults.late_steps
-            raise UsageError(f"A node would wait for a message that is {late} rounds late. Set max_staleness={late}.")
-        if self.has_faults and self.participation < 1:
-            raise UsageError("participation does not work with on_failure='continue', max_staleness or absences.")
-        if self.on_failure == "continue" and self.sharded_checkpoints:
-            raise UsageError("A host may be lost before it has written its part. Leave sharded_checkpoints out.")
-
-    @classmethod
-    def checked(cls, *, fuse: Any, message_dtype: Any, timeout: Any, seed: Any, **plain: Any) -> "Settings":
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if not isinstance(seed, int | None):
-            raise UsageError(f"seed must be a whole number, not {seed!r}.")
-        if not isinstance(plain["sharded_checkpoints"], bool | None):
-            raise UsageError(f"sharded_checkpoints must be True, False or None, not {plain['sharded_checkpoints']!r}.")
-        checked_integer("final_rounds", plain["final_rounds"], 0)
-        checked_integer("local_steps", plain["local_steps"], 1)
-        checked_number("averaging_rate", plain["averaging_rate"], 0, 1, ends="(]")
-        checked_number("participation", plain["participation"], 0, 1, ends="(]")
-        checked_integer("max_staleness", plain["max_staleness"], 0)
-        if plain["min_nodes"] is not None:
-            checked_integer("min_nodes", plain["min_nodes"], 1)
-        plain["on_failure"] = _ON_FAILURE.canonical(plain["on_failure"])
-        plain["faults"], plain["store"] = FaultSchedule.of(plain["faults"]), _address(plain["store"])
-        return cls(
-            fuse=_FUSE[str(fuse)],
-            message_dtype=message_dtype and MESSAGE_DTYPES[str(message_dtype).removeprefix("torch.")],
-            timeout=timedelta(seconds=checked_number("timeout", seconds, 0.001)),
-            seed=seed,
-            **plain,
-        )
+        if self.presence.on_failure == "continue" and self.process.sharded_checkpoints:
+            raise UsageError("A host may be lost before it has sent all its nodes. Leave sharded_checkpoints out.")
 
 
-def _address(store: str | None) -> tuple[str, int] | None:
+def fuse_of(fuse: Any) -> bool | None:
+    return _FUSE[str(fuse)]
+
+
+def dtype_of(message_dtype: Any) -> torch.dtype | None:
+    return message_dtype and MESSAGE_DTYPES[str(message_dtype).removeprefix("torch.")]
+
+
+def on_failure_of(on_failure: str) -> str:
+    return _ON_FAILURE.canonical(on_failure)
+
+
+def timeout_of(timeout: float | timedelta) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return timedelta(seconds=checked_number("timeout", seconds, 0.001))
+
+
+def address_of(store: str | None) -> tuple[str, int] | None:
     if store is None:
         return None
     host, _, port = str(store).rpartition(":")

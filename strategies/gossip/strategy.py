@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.common.lightning import is_instance, register_strategy
 from litflock.common.options import checked_integer, option_names
+from litflock.strategies.gossip import options
 from litflock.strategies.gossip.adapter import internals, refusals
 from litflock.strategies.gossip.adapter.agreement import describe_model, describe_training, refuse_differences
 from litflock.strategies.gossip.adapter.disks import share_a_folder
@@ -31,27 +32,26 @@ from litflock.strategies.gossip.adapter.hooks import install_hooks
 from litflock.strategies.gossip.adapter.loaders import Readers, evaluation_loader, training_loader
 from litflock.strategies.gossip.adapter.optimizer_modes import switch_modes_per_node
 from litflock.strategies.gossip.adapter.own_collectives import hide_process_groups
-from litflock.strategies.gossip.adapter.privacy import is_private
+from litflock.strategies.gossip.adapter.presence import presence_for
 from litflock.strategies.gossip.adapter.rejoining import Rejoining
 from litflock.strategies.gossip.adapter.resuming import share_checkpoint
-from litflock.strategies.gossip.adapter.run import EvaluationRun
+from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.saving import SavingStrategy
-from litflock.strategies.gossip.adapter.training import TrainingRun, total_steps
+from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.algorithms import ALGORITHMS, Algorithm, build_algorithm
 from litflock.strategies.gossip.errors import PeerError
+from litflock.strategies.gossip.fault_schedule import FaultSchedule
 from litflock.strategies.gossip.graphs import GRAPHS, Topology, build_topology
-from litflock.strategies.gossip.net.group.end import Peers
-from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.living.end import LivingEnd
 from litflock.strategies.gossip.net.placement import place_nodes
-from litflock.strategies.gossip.net.presence import Participation
 from litflock.strategies.gossip.net.traffic import Traffic
-from litflock.strategies.gossip.options import Settings
-from litflock.strategies.gossip.simulation.faults import Absences, FaultSchedule
+from litflock.strategies.gossip.options import ExchangeOptions, Options, PresenceOptions, ProcessOptions
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.outcome import Outcome
 from litflock.strategies.gossip.site.records import section as saved
 from litflock.strategies.gossip.site.store import AVERAGE_NODE
 from litflock.strategies.gossip.site.streams import Position
-from litflock.strategies.gossip.site.tensors import unsaved_buffers
 
 
 class GossipStrategy(SavingStrategy):
@@ -124,23 +124,29 @@ class GossipStrategy(SavingStrategy):
             process_group_backend=process_group_backend,
             cluster_environment=cluster_environment,
         )
-        self._settings = Settings.checked(
-            final_rounds=final_rounds,
-            fuse=fuse,
-            averaging_rate=averaging_rate,
-            local_steps=local_steps,
-            message_dtype=message_dtype,
-            mix_buffers=mix_buffers,
-            log_per_node=log_per_node,
-            seed=seed,
-            timeout=timeout,
-            sharded_checkpoints=sharded_checkpoints,
-            participation=participation,
-            on_failure=on_failure,
-            min_nodes=min_nodes,
-            max_staleness=max_staleness,
-            store=store,
-            faults=faults,
+        self._options = Options(
+            exchange=ExchangeOptions(
+                averaging_rate=averaging_rate,
+                local_steps=local_steps,
+                message_dtype=options.dtype_of(message_dtype),
+                mix_buffers=mix_buffers,
+                final_rounds=final_rounds,
+            ),
+            presence=PresenceOptions(
+                participation=participation,
+                on_failure=options.on_failure_of(on_failure),
+                min_nodes=min_nodes,
+                max_staleness=max_staleness,
+                faults=FaultSchedule.of(faults),
+            ),
+            process=ProcessOptions(
+                fuse=options.fuse_of(fuse),
+                log_per_node=log_per_node,
+                seed=seed,
+                timeout=options.timeout_of(timeout),
+                store=options.address_of(store),
+                sharded_checkpoints=sharded_checkpoints,
+            ),
         )
         self.algorithm = build_algorithm("auto" if algorithm is None else algorithm)
         self.events = StrategyEvents()
@@ -152,11 +158,11 @@ class GossipStrategy(SavingStrategy):
         self._loaded: dict[str, Any] | None = None
         self._missing_checkpoint: Any = None
         self._shares_disk = True
-        self._position = Position(seed=0)
         #: The current or latest run, and the latest `fit`.
-        self._run: EvaluationRun | None = None
-        self._fit: TrainingRun | None = None
-        self._peers: Peers | None = None
+        self._run: Run | None = None
+        self._fit: Fit | None = None
+        self._channel: Channel | None = None
+        self._rejoining: Rejoining | None = None
         self._readers: Readers | None = None
         self._patches = ExitStack()
 
@@ -169,7 +175,7 @@ class GossipStrategy(SavingStrategy):
     @property
     def topology(self) -> Topology:
         """The graph. Once `fit` has begun, it is the one that the rule really talks over."""
-        return self._fit.topology if self._fit else self._given_topology()
+        return self._fit.rule.topology if self._fit else self._given_topology()
 
     @property
     def current_node(self) -> int | None:
@@ -191,6 +197,11 @@ class GossipStrategy(SavingStrategy):
     def bytes_sent_final(self) -> list[int]:
         """The same for the final rounds."""
         return self.outcome.bytes_sent_final
+
+    @property
+    def bytes_by_tag(self) -> dict[str, int]:
+        """All that this process really sent to others in its latest run, by what it was for."""
+        return self.outcome.bytes_by_tag
 
     @property
     def traffic(self) -> Traffic:
@@ -219,16 +230,16 @@ class GossipStrategy(SavingStrategy):
         if not (self._run and self._run.is_attached) and self.outcome.is_whole:
             return self.outcome.state_dict_of(node, self._module)
         run = self._latest_run()
-        own = [node] if node in run.peers.held else []
+        own = [node] if node in run.channel.held else []
         state = run.map(lambda module: {k: v.to("cpu", copy=True) for k, v in module.state_dict().items()}, own)
-        if not (found := [each for part in run.peers.all_gather(state) for each in part]):
+        if not (found := [each for part in run.channel.all_gather("user", state) for each in part]):
             raise PeerError(f"Node {node} has no weights to give, because its host is away.")
         return found[0]
 
     def map_nodes(self, function: Callable[[LightningModule], Any]) -> list[Any]:
         """`function(module)` as each of the N nodes, with its weights and attributes. Every rank must call it."""
         run = self._latest_run()
-        return run.peers.by_node(run.map(function, run.peers.held))
+        return run.channel.by_node("user", run.map(function, run.channel.held))
 
     def map_average(self, function: Callable[[LightningModule], Any]) -> Any:
         """`function(module)` as the average model. Every rank must call it."""
@@ -258,7 +269,7 @@ class GossipStrategy(SavingStrategy):
         is_elastic = is_instance(environment, TorchElasticEnvironment)
         processes = environment.world_size() if is_elastic else self.num_processes * self.num_nodes
         self._topology = self._topology or build_topology(self._graph, processes)
-        self._settings.check_job(self.nodes, processes)
+        self._options.presence.check_job(self.nodes, processes)
         self._launcher = internals.launcher_for(self, self._start_method) if processes > 1 else None
 
     @override
@@ -267,77 +278,73 @@ class GossipStrategy(SavingStrategy):
         if trainer.state.fn == "fit":
             refusals.check_callbacks(trainer)
         Strategy.setup_environment(self)
-        self._peers = self._connect(self._settings, self._given_topology())
+        self._channel = channel = self._connect(self._options, self._given_topology())
         is_split_by_process = internals.disable_data_parallelism(trainer, self._patches)
         self._loaded = self._missing_checkpoint = None
-        if self._peers.size > 1:
+        if channel.size > 1:
             internals.skip_missing_checkpoint(trainer, partial(setattr, self, "_missing_checkpoint"), self._patches)
         if self.num_nodes > 1:
-            self._shares_disk = share_a_folder(trainer.default_root_dir, self._peers) and not self._is_rejoining
-        seed = self._settings.seed
-        seed = self._peers.broadcast(int(os.getenv("PL_GLOBAL_SEED", torch.initial_seed())) if seed is None else seed)
-        # A second fit goes on counting, so that it does not repeat the first one's data order.
-        goes_on = self._fit is not None and trainer.state.fn == "fit"
-        self._position = (
-            replace(self._fit.position, epoch_is_over=True) if self._fit and goes_on else Position(seed=seed)
+            self._shares_disk = share_a_folder(trainer.default_root_dir, channel) and channel.is_admitted
+        seed = self._options.process.seed
+        seed = channel.broadcast(
+            "setup", int(os.getenv("PL_GLOBAL_SEED", torch.initial_seed())) if seed is None else seed
         )
-        faults = self._settings.faults
+        position = Position(seed=seed)
+        if self._fit is not None and trainer.state.fn == "fit":
+            # A second fit goes on counting, so that it does not repeat the first one's data order.
+            position = replace(self._fit.run.position, epoch_is_over=True)
         self._readers = Readers(
             trainer=trainer,
-            peers=self._peers,
-            position=self._position,
-            participation=Participation.of(
-                self._settings.participation, self.nodes, self._settings.local_steps, self._position
-            ),
-            absences=Absences(faults, self.nodes, cache(partial(total_steps, trainer))) if faults else None,
+            channel=channel,
+            position=position,
+            presence=presence_for(self._options, trainer, channel, position),
             is_split_by_process=is_split_by_process,
         )
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        assert self._peers is not None and self._readers is not None
+        assert self._channel is not None and self._readers is not None
         if self._layer_sync is not None:
             raise UsageError("sync_batchnorm pools statistics over all nodes, which gossip never does. Turn it off.")
         refusals.check_module(trainer)
         Strategy.setup(self, trainer)
-        self._run = None
-        parts = self._readers, self._settings, self.outcome, self._patches
-        self._peers.open(self._settings.timeout)
-        if self._peers.size > 1 and not self._is_rejoining:
-            refuse_differences(describe_model(trainer), self._peers)
-            share_checkpoint(trainer, self._peers, self._loaded, self._missing_checkpoint)
+        channel, self._run = self._channel, None
+        channel.open(self._options.process.timeout)
+        if channel.size > 1 and channel.is_admitted:
+            refuse_differences(describe_model(trainer), channel)
+            share_checkpoint(trainer, channel, self._loaded, self._missing_checkpoint)
         section = self._take_section()
         if trainer.state.fn == "predict":
-            unsaved = unsaved_buffers({"": self._module})
-            for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
-                if name not in unsaved:
-                    self._peers.copy_from_first(tensor.data)
+            layout = Layout({"": self._module})
+            for name in (name for name in layout.entries if name not in layout.personal):
+                channel.copy_from_first("average", layout.entries[name].tensor.data)
             return
         if trainer.state.fn == "fit":
             refusals.check_training(trainer, self.algorithm)
-            previous, self._fit = self._fit, None
-            self._run = run = TrainingRun(*parts)
-            run.join(self.algorithm, self._given_topology(), section, self.events)
-            if isinstance(self._peers, LivingPeers):
-                rejoining = Rejoining(run, self._peers)
-                run.before_batch, run.after_batch = rejoining.begin_batch, rejoining.end_batch
-                rejoining.refuse_another_job()
-                if self._is_rejoining:
-                    rejoining.join_running_job()
-                    section = self._take_section()
-            elif self._peers.size > 1:
-                refuse_differences(describe_training(run), self._peers)
-            run.start_from(section, previous)
-            self._fit = run
-            switch_modes_per_node(run.nodes, self._patches)
-            show_average_at_the_end(run, self._patches)
+        self._run = run = Run(self._readers, self._options, self.outcome, self._patches)
+        if trainer.state.fn == "fit":
+            self._begin_fit(run, section)
         else:
-            self._run = EvaluationRun(*parts)
-            self._run.take_nodes(section)
-        install_hooks(self._run, self._patches)
-        if self._peers.size > 1 and not is_private(trainer):
-            self._run.logs.consensus.pool_metrics(self._patches)
+            run.take_nodes(section)
+            install_hooks(run, None, None, self._patches)
         hide_process_groups(lambda: self.current_node is not None, self._patches)
+
+    def _begin_fit(self, run: Run, section: dict[str, Any] | None) -> None:
+        previous, self._fit = self._fit, None
+        fit = Fit(run, self.algorithm, self._given_topology(), section, self.events)
+        self._rejoining = Rejoining(fit, run.channel) if isinstance(run.channel, LivingEnd) else None
+        if self._rejoining:
+            self._rejoining.refuse_another_job()
+            if not run.channel.is_admitted:
+                self._rejoining.join_running_job()
+                section = self._take_section()
+        elif run.channel.size > 1:
+            refuse_differences(describe_training(fit), run.channel)
+        fit.start_from(section, previous)
+        self._fit = fit
+        switch_modes_per_node(run.nodes, self._patches)
+        show_average_at_the_end(fit, self._patches)
+        install_hooks(run, fit, self._rejoining, self._patches)
 
     @override
     def _setup_model(self, model: Any) -> Any:
@@ -360,6 +367,11 @@ class GossipStrategy(SavingStrategy):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         move = partial(super().batch_to_device, device=device, dataloader_idx=dataloader_idx)
         if (run := self._run) is not None and run.is_attached and self.current_node is None and run.is_per_node(batch):
+            if run.trainer.training:
+                # This is the first that the strategy hears of a batch.
+                if self._rejoining:
+                    self._rejoining.begin_batch()
+                self._training.round.begin_batch()
             return run.transfer(batch, dataloader_idx, move)
         return move(batch)
 
@@ -379,7 +391,7 @@ class GossipStrategy(SavingStrategy):
         if not self._module.automatic_optimization:
             raise UsageError("Under gossip, step the optimizers in training_step or in a batch or epoch hook.")
         loss = closure()
-        self._training.updater.step_automatically(optimizer, **kwargs)
+        self._training.round.update(optimizer, **kwargs)
         return loss
 
     @override
@@ -406,10 +418,10 @@ class GossipStrategy(SavingStrategy):
         if section is not None and trainer.state.fn == "fit":
             saved.check_identity(section, {"nodes": self.nodes})
             self._follow(section["identity"])
-            vars(self._position).update(section["position"])
             assert self._readers is not None
+            vars(self._readers.position).update(section["position"])
             self._readers.saved_states[:] = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-            internals.prepare_resume(trainer, checkpoint, self._position.epoch_is_over, self._patches)
+            internals.prepare_resume(trainer, checkpoint, self._readers.position.epoch_is_over, self._patches)
         # Otherwise the average is all that is of use.
         if section is not None and trainer.state.fn != "predict" and section["identity"]["nodes"] == self.nodes:
             self._loaded[saved.SECTION] = saved.in_latest_format(section, Path(trainer.ckpt_path or ""))
@@ -417,7 +429,7 @@ class GossipStrategy(SavingStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._training.nodes.load_optimizers(checkpoint["optimizer_states"])
+        self._training.run.nodes.load_optimizers(checkpoint["optimizer_states"])
 
     def _take_section(self) -> dict[str, Any] | None:
         loaded, self._loaded = self._loaded, None
@@ -425,14 +437,14 @@ class GossipStrategy(SavingStrategy):
 
     def _follow(self, identity: Mapping[str, Any]) -> None:
         """Take a checkpoint's rule and graph where the user names none. What cannot be built is refused later."""
-        assert self._peers is not None
+        assert self._channel is not None
         if not self._names_rule and identity["algorithm"] in ALGORITHMS:
             name, settings = identity["algorithm"], identity["algorithm_settings"]
             options = option_names(ALGORITHMS[name].rule) or ()
             self.algorithm = build_algorithm(name, **{key: settings[key] for key in options if key in settings})
         if not self._names_graph and identity["graph"] in GRAPHS:
             self._topology = build_topology(identity["graph"], self.nodes)
-            self._peers.ranks = place_nodes(self._topology, self.world_size)
+            self._channel.ranks = place_nodes(self._topology, self.world_size)
 
     # The end
 
@@ -442,8 +454,8 @@ class GossipStrategy(SavingStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        if self._peers is not None:
-            self._peers.report_failure(exception)
+        if self._channel is not None:
+            self._channel.report_failure(exception)
         if isinstance(exception, PeerError) and self.launcher is not None:
             # A stopped process cannot end itself.
             atexit.register(self.launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))
@@ -456,12 +468,13 @@ class GossipStrategy(SavingStrategy):
                 interrupted = run.trainer.interrupted
                 # Only an interrupted run can come here without the other ranks.
                 if not interrupted:
-                    run.finish(whole_outcome=self._start_method != "popen")
+                    ending = self._fit if self._fit and self._fit.run is run else run
+                    ending.finish(whole_outcome=self._start_method != "popen")
                 run.release(interrupted)
         finally:
             self._patches.close()
-            if self._peers is not None:
-                self._peers.close()
+            if self._channel is not None:
+                self._channel.close()
         super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -469,26 +482,23 @@ class GossipStrategy(SavingStrategy):
             **super().__getstate__(),
             "_run": None,
             "_fit": None,
-            "_peers": None,
+            "_channel": None,
+            "_rejoining": None,
             "_readers": None,
             "_patches": ExitStack(),
         }
 
     @property
-    def _training(self) -> TrainingRun:
+    def _training(self) -> Fit:
         assert self._fit is not None
         return self._fit
-
-    @property
-    def _is_rejoining(self) -> bool:
-        return isinstance(self._peers, LivingPeers) and not self._peers.hosts.is_admitted
 
     def _given_topology(self) -> Topology:
         if self._topology is None:
             raise UsageError("The number of nodes is not known yet. Pass `nodes`, or give the strategy to a Trainer.")
         return self._topology
 
-    def _latest_run(self) -> EvaluationRun:
+    def _latest_run(self) -> Run:
         if self._run is None:
             raise UsageError("This process holds no nodes. Call fit, validate or test first, and not through spawn.")
         return self._run

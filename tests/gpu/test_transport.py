@@ -20,19 +20,20 @@ from ranks import run_ranks, start_ranks, stop_ranks
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.graphs import build_topology
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.group import watchdog
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.group.end import GroupEnd
 from litflock.strategies.gossip.net.links import GraphLinks
 
 MINUTE = timedelta(minutes=1)
 
 
-def links_of(graph, peers):
-    return GraphLinks(build_topology(graph, len(peers.ranks)), peers, StrategyEvents())
+def links_of(graph, channel):
+    return GraphLinks(build_topology(graph, len(channel.ranks)), channel, StrategyEvents())
 
 
 def alone(device, nodes=8):
-    return Peers(0, np.zeros(nodes, dtype=int), torch.device(device))
+    return Channel(0, np.zeros(nodes, dtype=int), torch.device(device))
 
 
 def exactly_mixed(graph, values):
@@ -44,7 +45,7 @@ def joined(backend="nccl", nodes=4):
     device = torch.device("cuda", rank)
     torch.cuda.set_device(device)
     dist.init_process_group(backend)
-    return Peers(rank, np.arange(nodes) * size // nodes, device)
+    return GroupEnd(rank, np.arange(nodes) * size // nodes, device)
 
 
 @pytest.mark.parametrize("graph", ["full", "ring"])
@@ -81,38 +82,38 @@ def test_messages_and_objects_between_two_cards(cards, backend):
 
     def job():
         with cards.plugged_in(2):
-            peers = joined(backend)
-            peers.open(MINUTE)
-            links, own = links_of("ring", peers), values[peers.held].cuda()
+            channel = joined(backend)
+            channel.open(MINUTE)
+            links, own = links_of("ring", channel), values[channel.held].cuda()
             with cards.counting_syncs() as syncs:
                 mixed, mean = links.mix(own), links.average(own)
             assert backend == "gloo" or not syncs
-            assert_same([mixed, mean], [exactly_mixed("ring", values)[peers.held], values.mean(0)])
-            assert {tensor.device for tensor in peers.all_gather(own)} == {peers.device}
-            peers.close()
-            assert peers.add_up(torch.ones(1)).item() == 2
-            assert_same(peers.broadcast({"own": own}, 1), {"own": values[2:]})
+            assert_same([mixed, mean], [exactly_mixed("ring", values)[channel.held], values.mean(0)])
+            assert {tensor.device for tensor in channel.all_gather("user", own)} == {channel.device}
+            channel.close()
+            assert channel.add_up("user", torch.ones(1)).item() == 2
+            assert_same(channel.broadcast("user", {"own": own}, 1), {"own": values[2:]})
 
     cards.require(2)
     run_ranks(job, 2)
 
 
 def test_barriers_and_objects_never_touch_the_card_before_during_or_after_a_run(cards):
-    def talk(peers, name):
-        if peers.rank == 0:
+    def talk(channel, name):
+        if channel.rank == 0:
             time.sleep(0.2)
             Path(name).touch()
-        peers.barrier()
+        channel.barrier()
         assert Path(name).exists()
-        assert len(peers.gather(torch.ones(2**18))) == (2 if peers.rank == 0 else 0)
+        assert len(channel.gather("user", torch.ones(2**18))) == (2 if channel.rank == 0 else 0)
 
     def job(folder):
         os.chdir(folder)
         with cards.plugged_in(2):
-            peers = joined()
-            for name, then in ("before", lambda: peers.open(MINUTE)), ("during", peers.close), ("after", lambda: 0):
+            channel = joined()
+            for name, then in ("before", lambda: channel.open(MINUTE)), ("during", channel.close), ("after", lambda: 0):
                 with cards.leaving_the_card_alone():
-                    talk(peers, name)
+                    talk(channel, name)
                 then()
 
     cards.require(2)
@@ -120,16 +121,16 @@ def test_barriers_and_objects_never_touch_the_card_before_during_or_after_a_run(
 
 
 def test_running_out_of_memory_is_not_blamed_on_a_peer():
-    def run_out(group):
+    def run_out(tensor, group):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     def job():
         with cuda_stand_in(2):
-            peers = joined()
-            peers.open(MINUTE)
-            with pytest.raises(torch.OutOfMemoryError):
-                peers.guarded(run_out)
-            peers.close()
+            channel = joined()
+            channel.open(MINUTE)
+            with pytest.raises(torch.OutOfMemoryError), mock.patch.object(dist, "all_reduce", run_out):
+                channel.add_up("user", torch.ones(1, device="cuda"))
+            channel.close()
 
     run_ranks(job, 2)
 
@@ -146,22 +147,22 @@ def hanging_nccl():
 def lose_a_peer(cards, culprit, fault, notice):
     watchdog.ROLL_CALL_SECONDS, watchdog.PROBE_SECONDS = 2.5, 0.1
     with cards.plugged_in(2):
-        peers = joined()
-        peers.open(timedelta(seconds=3) if fault == "stalls" else 10 * MINUTE)
-        links, values = links_of("ring", peers), torch.ones(2, 3, device="cuda")
+        channel = joined()
+        channel.open(timedelta(seconds=3) if fault == "stalls" else 10 * MINUTE)
+        links, values = links_of("ring", channel), torch.ones(2, 3, device="cuda")
         links.mix(values).cpu()
-        peers.barrier()
-        if peers.rank == culprit:
+        channel.barrier()
+        if channel.rank == culprit:
             time.sleep(500) if fault == "stalls" else os.kill(os.getpid(), signal.SIGKILL)
         if not cards.is_real:
             hanging_nccl()
         with pytest.raises(PeerError) as caught:
             links.mix(values)
             if notice == "at the end":
-                peers.close()
+                channel.close()
             torch.cuda.synchronize()
             links.mix(values)
-        peers.close()
+        channel.close()
         return str(caught.value)
 
 

@@ -7,11 +7,9 @@ from lightning.pytorch import Trainer
 
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter.loaders import sample_counts
-from litflock.strategies.gossip.adapter.training import TrainingRun
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.adapter.training import Fit
+from litflock.strategies.gossip.net.channel import Channel
 
-#: Each host may have its own. The seed is the first one's, and the graph's fingerprint stands for its name.
-_OWN_SETTINGS = ("timeout", "store", "fuse", "log_per_node", "seed", "graph")
 _PLAIN = (bool, int, float, tuple, type(None))
 
 
@@ -22,15 +20,18 @@ def describe_model(trainer: Trainer) -> dict[str, str]:
     return {**shapes, "the number of the model's tensors": str(len(tensors))}
 
 
-def describe_training(run: TrainingRun) -> dict[str, str]:
-    trainer = run.trainer
+def describe_training(fit: Fit) -> dict[str, str]:
+    run, trainer = fit.run, fit.run.trainer
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     counts = enumerate(sample_counts(trainer) or ())
     parts: dict[str, Any] = {
-        "processes": run.peers.size,
+        "processes": run.channel.size,
         **{f"the number of node {node}'s samples": count for node, count in counts},
-        **{name: value for name, value in vars(run.settings).items() if name not in _OWN_SETTINGS},
-        **{name: value for name, value in run.identity.items() if name not in _OWN_SETTINGS},
+        **vars(run.options.exchange),
+        **vars(run.options.presence),
+        # Its fingerprint stands for the graph, whose name may be that of a file.
+        **{name: value for name, value in fit.rule.identity.items() if name != "graph"},
+        "sharded_checkpoints": run.options.process.sharded_checkpoints,
         "optimizer": [type(each).__name__ for each in trainer.optimizers],
         "optimizer_settings": [{k: v for k, v in sorted(each.items()) if isinstance(v, _PLAIN)} for each in groups],
         "scheduler": [type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs],
@@ -47,9 +48,9 @@ def first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | 
     return next((name for name in {**one, **other} if one.get(name) != other.get(name)), None)
 
 
-def refuse_differences(own: Mapping[str, str], peers: Peers) -> None:
+def refuse_differences(own: Mapping[str, str], channel: Channel) -> None:
     """Every process must call it, and all raise the same error."""
-    (first_rank, first), *others = peers.all_gather((peers.rank, own))
+    (first_rank, first), *others = channel.all_gather("setup", (channel.rank, own))
     for rank, other in others:
         if name := first_difference(first, other):
             raise UsageError(

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from litflock.common.sample_counts import SampleCounters, each_loader
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.loaders import is_per_process
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.logbook import Key
 from litflock.strategies.gossip.site.nodes import Nodes
 
@@ -23,8 +23,8 @@ Part = tuple[float, float]
 class Consensus:
     """Only logged numbers and the sums inside metrics leave a process. A metric's list of predictions never does."""
 
-    def __init__(self, trainer: Trainer, nodes: Nodes, peers: Peers) -> None:
-        self._trainer, self._nodes, self._peers = trainer, nodes, peers
+    def __init__(self, trainer: Trainer, nodes: Nodes, channel: Channel) -> None:
+        self._trainer, self._nodes, self._channel = trainer, nodes, channel
         #: For each loader of the running evaluation: whether the processes read different data, and the samples read.
         self._is_split: list[bool] = []
         self._samples: list[int] = []
@@ -32,10 +32,11 @@ class Consensus:
         #: The processes read unequal numbers of batches, so they can meet only once all are through.
         self._has_read_all = False
 
-    def pool_metrics(self, stack: ExitStack) -> None:
-        """Until `stack` closes, the average model's metrics add up their states when they are computed."""
-        for metric in (each for each in self._trainer.lightning_module.modules() if isinstance(each, Metric)):
-            stack.enter_context(internals.replaced(metric, "distributed_available_fn", self._pools(metric)))
+    def take_over_syncing(self, metrics: Iterable[Metric], may_pool: bool, stack: ExitStack) -> None:
+        """Until `stack` closes, only the average model's metrics add up their states, if they `may_pool`."""
+        for metric in metrics:
+            pools = self._pools(metric) if may_pool else lambda: False
+            stack.enter_context(internals.replaced(metric, "distributed_available_fn", pools))
             stack.enter_context(internals.replaced(metric, "dist_sync_fn", self._gather))
 
     def begin(self, loaders: Any) -> None:
@@ -63,7 +64,7 @@ class Consensus:
             return dict(values)
         own = {key: (value, weights.get(key) or self._read_for(key)) for key, value in values.items()}
         parts: dict[Key, list[Part]] = {}
-        for of_rank in self._peers.all_gather(own):
+        for of_rank in self._channel.all_gather("logs", own):
             for key, part in of_rank.items():
                 parts.setdefault(Key(*key), []).append(part)
         return {key: _combined(key.reduction, each if self._splits(key) else each[:1]) for key, each in parts.items()}
@@ -92,7 +93,7 @@ class Consensus:
     def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
         # Within a turn the other processes are hidden.
         with internals.replaced(self._nodes, "active", None):
-            return self._peers.all_gather(state)
+            return self._channel.all_gather("logs", state)
 
 
 def _combined(reduction: str, parts: Iterable[Part]) -> float:

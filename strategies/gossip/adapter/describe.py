@@ -1,40 +1,48 @@
-"""What a rule is told of the Trainer's optimizer and of the network."""
+"""What a rule is told of the Trainer's optimizer and of the run."""
 
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import SGD, Optimizer
 
+from litflock.strategies.gossip.adapter.internals import total_steps
+from litflock.strategies.gossip.adapter.loaders import sample_counts
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import opacus_classes
-from litflock.strategies.gossip.algorithms.local import LocalOptimizer, NormLayer, ParameterGroups, WeightMatrix
-from litflock.strategies.gossip.options import Settings
-from litflock.strategies.gossip.site.tensors import NodeTensors
+from litflock.strategies.gossip.adapter.run import Run
+from litflock.strategies.gossip.algorithms import Setup
+from litflock.strategies.gossip.algorithms.local import LocalOptimizer
+from litflock.strategies.gossip.errors import UnsupportedError
+from litflock.strategies.gossip.graphs import Topology
 
 
-def describe_training(trainer: Trainer, tensors: NodeTensors, settings: Settings) -> dict[str, Any]:
-    """The fields of `Setup` that come from the optimizer and the network."""
-    module, dtype = trainer.lightning_module, tensors.x.dtype
-    return {
-        "optimizer": describe_optimizer(trainer.optimizers[0], is_manual=not module.automatic_optimization),
-        "half_dtype": settings.message_dtype or (dtype if dtype.itemsize == 2 else None),
-        "narrows_messages": settings.message_dtype is not None,
-        "parameters": tensors.x.shape[1],
-        "matrices": tuple(
-            WeightMatrix(start=start, rows=len(each), columns=each[0].numel())
-            for each, start in zip(tensors.trained.values(), _first_columns(tensors), strict=False)
-            if each.dim() > 1 and each.numel()
-        ),
-        "batch_norms": tuple(batch_norms(module, tensors).values()),
-        "has_untracked_batch_norm": any(
-            isinstance(layer, _BatchNorm) and layer.running_mean is None for layer in module.modules()
-        ),
-    }
+def describe_run(run: Run, graph: Topology, resumed_settings: dict[str, Any] | None) -> Setup:
+    """All but what follows from the layout. It refuses options that do not go with the module or the graph."""
+    trainer, exchange, presence = run.trainer, run.options.exchange, run.options.presence
+    is_manual, dtype = not trainer.lightning_module.automatic_optimization, run.nodes.tensors.x.dtype
+    if run.presence.sample_size and run.channel.size > 1 and is_manual:
+        raise UnsupportedError(
+            "With participation below 1, a process may sit a round out, and manual optimization would leave its "
+            "step count behind. Use one process, or automatic optimization."
+        )
+    if presence.max_staleness and graph.period != 1:
+        raise UnsupportedError(
+            "max_staleness needs fixed neighbours, to mix with their last message. Use a fixed graph."
+        )
+    return Setup(
+        topology=graph.with_averaging_rate(exchange.averaging_rate),
+        averaging_rate=exchange.averaging_rate,
+        local_steps=exchange.local_steps,
+        optimizer=describe_optimizer(trainer.optimizers[0], is_manual),
+        total_steps=total_steps(trainer),
+        sample_counts=sample_counts(trainer),
+        participants=run.presence.sample_size,
+        seed=run.position.seed,
+        resumed_settings=resumed_settings,
+        half_dtype=exchange.message_dtype or (dtype if dtype.itemsize == 2 else None),
+        narrows_messages=exchange.message_dtype is not None,
+        graph_may_change=presence.graph_may_change,
+        max_staleness=presence.max_staleness,
+    )
 
 
 def describe_optimizer(optimizer: Optimizer, is_manual: bool = False) -> LocalOptimizer:
@@ -54,53 +62,3 @@ def describe_optimizer(optimizer: Optimizer, is_manual: bool = False) -> LocalOp
         momentum_decay=max(float(group.get("betas", [group.get("momentum") or 0])[0] or 0) for group in groups),
         **fields,
     )
-
-
-def batch_norms(module: nn.Module, tensors: NodeTensors) -> dict[nn.Module, NormLayer]:
-    """The layers whose running statistics each node holds."""
-    column = dict(zip(map(id, tensors.trained.values()), _first_columns(tensors), strict=False))
-    found: dict[nn.Module, NormLayer] = {}
-    for name, layer in module.named_modules():
-        mean, variance = (tensors.aliases.get(f"{name}.running_{each}") for each in ("mean", "var"))
-        if isinstance(layer, _BatchNorm) and mean and variance:
-            weight, bias = column.get(id(layer.weight)), column.get(id(layer.bias))
-            affine = None if weight is None or bias is None else (weight, bias)
-            found[layer] = NormLayer(
-                mean=mean, variance=variance, channels=layer.num_features, eps=layer.eps, affine=affine
-            )
-    return found
-
-
-def _first_columns(tensors: NodeTensors) -> Iterator[int]:
-    return accumulate((each.numel() for each in tensors.trained.values()), initial=0)
-
-
-class Columns:
-    """Which parameter and which of the optimizers' groups each column of the weights belongs to."""
-
-    def __init__(self, trainer: Trainer, tensors: NodeTensors) -> None:
-        self._trainer, self._tensors = trainer, tensors
-
-    def groups(self) -> ParameterGroups:
-        return ParameterGroups(
-            settings=self._settings(),
-            group_of_column=lambda: self._group_of_column,
-            parameter_of_column=lambda: self._parameter_of_column,
-            has_grad=self._tensors.has_grad,
-        )
-
-    def _settings(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-
-    @cached_property
-    def _group_of_column(self) -> Tensor:
-        group_of = {id(each): index for index, group in enumerate(self._settings()) for each in group["params"]}
-        return self._per_column([group_of[id(each)] for each in self._tensors.trained.values()])
-
-    @cached_property
-    def _parameter_of_column(self) -> Tensor:
-        return self._per_column(list(range(len(self._tensors.trained))))
-
-    def _per_column(self, per_parameter: list[int]) -> Tensor:
-        sizes = torch.tensor([each.numel() for each in self._tensors.trained.values()])
-        return torch.tensor(per_parameter, dtype=torch.int32).repeat_interleave(sizes).to(self._tensors.x.device)

@@ -8,28 +8,28 @@ from typing_extensions import override
 
 from litflock.common.lightning import PortableCallback
 from litflock.strategies.gossip.adapter.internals import replaced
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.training import Fit
 
 
-def show_average_at_the_end(run: TrainingRun, stack: ExitStack) -> None:
+def show_average_at_the_end(fit: Fit, stack: ExitStack) -> None:
     """Callbacks come before the final rounds, since one may write a last checkpoint. The module comes after them."""
-    module, callbacks = run.trainer.lightning_module, run.trainer.callbacks  # type: ignore[attr-defined]
+    module, callbacks = fit.run.trainer.lightning_module, fit.run.trainer.callbacks  # type: ignore[attr-defined]
     hook = module.on_train_end
 
     @functools.wraps(hook)
     def after_final_rounds() -> None:
-        run.run_final_rounds()
+        fit.run_final_rounds()
         hook()
 
     stack.enter_context(replaced(module, "on_train_end", after_final_rounds))
-    callbacks.insert(0, first := _EndOfTraining(run))
+    callbacks.insert(0, first := _EndOfTraining(fit))
     stack.callback(callbacks.remove, first)
 
 
 class _EndOfTraining(PortableCallback):
-    def __init__(self, run: TrainingRun) -> None:
-        self._run = run
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run.end_training()
+        self._fit.end_training()

@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.records.section import SECTION, for_others
-from litflock.strategies.gossip.site.tensors import unsaved_buffers
 
 _PROGRESS = ("epoch", "global_step", "pytorch-lightning_version", "optimizer_states", "lr_schedulers")
 #: A host builds these for itself. The last three are `WeightAveraging`'s and `litflock train`'s.
@@ -37,15 +37,15 @@ def parcel_for(nodes: Sequence[int], trainer: Trainer, checkpoint: Mapping[str, 
     if "loops" in checkpoint:
         parcel["loops"] = {name: {**loop, "state_dict": {}} for name, loop in checkpoint["loops"].items()}
     if section := checkpoint.get(SECTION):
-        unsaved = unsaved_buffers({"": trainer.lightning_module})
+        personal = Layout({"": trainer.lightning_module}).personal
         needed = {*nodes, *(record.get("stand_in") for record in section["nodes"])}
         records = [
-            for_others(record, unsaved)
+            for_others(record, personal)
             if node in needed
             else {k: record[k] for k in record.keys() & {"bytes_sent", "stand_in"}}
             for node, record in enumerate(section["nodes"])
         ]
-        common = {name: tensor for name, tensor in section["common"].items() if name not in unsaved}
+        common = {name: tensor for name, tensor in section["common"].items() if name not in personal}
         parcel[SECTION] = {**section, "nodes": records, "common": common}
     return parcel
 

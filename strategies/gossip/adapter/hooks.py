@@ -22,8 +22,10 @@ from litflock.strategies.gossip.adapter.internals import replaced
 from litflock.strategies.gossip.adapter.owners import runs_per_node
 from litflock.strategies.gossip.adapter.plain_copies import keep_copies_plain
 from litflock.strategies.gossip.adapter.privacy.install import install_privacy
-from litflock.strategies.gossip.adapter.run import EvaluationRun
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
+from litflock.strategies.gossip.adapter.rejoining import Rejoining
+from litflock.strategies.gossip.adapter.run import Run
+from litflock.strategies.gossip.adapter.training import Fit
 
 _PHASES = ("epoch_start", "batch_start", "batch_end", "epoch_end")
 _TRAINING = (*(f"on_train_{phase}" for phase in _PHASES), "on_before_zero_grad")
@@ -31,15 +33,14 @@ _EVALUATION = tuple(f"on_{stage}_{phase}" for stage in ("validation", "test") fo
 _WITH_BATCH = tuple(name for name in (*_TRAINING, *_EVALUATION) if "_batch_" in name)
 
 
-def install_hooks(run: EvaluationRun, stack: ExitStack) -> None:
+def install_hooks(run: Run, fit: Fit | None, rejoining: Rejoining | None, stack: ExitStack) -> None:
     """Until `stack` closes, route hooks, `log` and metrics through the nodes."""
     trainer = run.trainer
     module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
     for owner in (module, *callbacks):
         stack.enter_context(replaced(owner, "log", run.logs.log))
     metrics = [each for each in module.modules() if isinstance(each, Metric)]
-    for metric in metrics:
-        stack.enter_context(replaced(metric, "distributed_available_fn", _never))
+    run.logs.consensus.take_over_syncing(metrics, may_pool=not is_private(trainer), stack=stack)
     keep_copies_plain(module, (module, *metrics, *callbacks), stack)
 
     afterwards = {
@@ -68,10 +69,7 @@ def install_hooks(run: EvaluationRun, stack: ExitStack) -> None:
                 per_node = _per_node(run, name, hook, 2) if name.endswith("start") else None
                 stack.enter_context(replaced(callback, name, CallbackBatchHook(run.nodes, callback, hook, per_node)))
 
-    if isinstance(run, TrainingRun):
-        ours = [_TrainingEvents(run), *install_privacy(run, stack)]
-    else:
-        ours = [_EvaluationEvents(run)]
+    ours = [_EvaluationEvents(run)] if fit is None else [_TrainingEvents(fit, rejoining), *install_privacy(fit, stack)]
     callbacks[:0] = ours
     for callback in ours:
         stack.callback(callbacks.remove, callback)
@@ -80,7 +78,7 @@ def install_hooks(run: EvaluationRun, stack: ExitStack) -> None:
 class _EvaluationEvents(PortableCallback):
     """Goes first, so that the user's callbacks find the logged values and the run's position up to date."""
 
-    def __init__(self, run: EvaluationRun) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
 
     @override
@@ -106,7 +104,14 @@ class _EvaluationEvents(PortableCallback):
 
 
 class _TrainingEvents(_EvaluationEvents):
-    _run: TrainingRun
+    def __init__(self, fit: Fit, rejoining: Rejoining | None) -> None:
+        super().__init__(fit.run)
+        self._fit = fit
+        self._rejoining = rejoining
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit.monitor.was_validated = not trainer.sanity_checking
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -118,17 +123,19 @@ class _TrainingEvents(_EvaluationEvents):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._run.end_training_batch(batch_idx)
+        self._fit.round.end_batch(batch_idx)
+        self._run.logs.show_step()
+        if self._rejoining:
+            self._rejoining.end_batch(batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # After max_steps, a resumed Trainer goes on in the same epoch.
         self._run.position.epoch_is_over = trainer.is_last_batch or trainer.global_step != trainer.max_steps
-        self._run.logs.publish_epoch(by_node=self._run.measure_gossip())
-        self._run.check_health()
+        self._fit.monitor.end_epoch()
 
 
-def _per_node(run: EvaluationRun, name: str, hook: Hook, first_argument: int) -> Hook:
+def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
     evaluates, nodes = name in _EVALUATION, run.nodes
 
     @functools.wraps(hook)
@@ -172,7 +179,3 @@ def _followed_by(hook: Hook, then: Callable[[], None]) -> Hook:
         then()
 
     return both
-
-
-def _never() -> bool:
-    return False

@@ -1,5 +1,6 @@
 """Every use of a private part of Lightning or torchmetrics. Its tests fail when one of them changes."""
 
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -177,6 +178,13 @@ def step_count_rewinder(trainer: Trainer) -> Callable[[], None]:
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
     state = progress.state_dict()
     return lambda: progress.load_state_dict(state)
+
+
+def total_steps(trainer: Trainer) -> int | None:
+    # Loading the data first keeps Lightning from announcing that it does so for an estimate.
+    trainer.fit_loop.setup_data()
+    steps = trainer.estimated_stepping_batches
+    return int(steps) if 0 < steps < math.inf else None
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -16,11 +16,12 @@ from torchmetrics import Metric
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.consensus import Consensus
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.logbook import Key, Logbook, Values, as_numbers, reduction_name, to_host
 from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.store import AVERAGE_NODE
 
+_LIVE_NODES = "gossip/live_nodes"
 #: Where logging steps are rare or absent, values are fetched from the device after this many batches.
 _MAX_UNREAD_BATCHES = 500
 #: Names and values for the loggers, by evaluation loader.
@@ -31,11 +32,11 @@ class NodeLogs:
     """Stands in for the module's `log`. Calls outside a node's turn, as from callbacks, stay Lightning's."""
 
     def __init__(
-        self, trainer: Trainer, nodes: Nodes, peers: Peers, node_metrics: dict[str, list[float]], per_node: bool
+        self, trainer: Trainer, nodes: Nodes, channel: Channel, node_metrics: dict[str, list[float]], per_node: bool
     ) -> None:
-        self._trainer, self._nodes, self._peers = trainer, nodes, peers
+        self._trainer, self._nodes, self._channel = trainer, nodes, channel
         self._node_metrics, self._per_node = node_metrics, per_node
-        self.consensus = Consensus(trainer, nodes, peers)
+        self.consensus = Consensus(trainer, nodes, channel)
         self._plain_log = trainer.lightning_module.log
         self._evaluation = Logbook(keeps_batches=True)
         #: The batch of the node whose turn it is, and its loader's number where there are several.
@@ -97,6 +98,12 @@ class NodeLogs:
         for key, by_node in self._compute_metrics(self._nodes.logbook, slots).items():
             self._computed.setdefault(key, {}).update(by_node)
 
+    def show_attendance(self, present: int, is_away: Mapping[int, bool]) -> None:
+        values = {**{f"gossip/away_node{node}": flag for node, flag in is_away.items()}, _LIVE_NODES: present}
+        tensors = {name: torch.tensor(float(value), device="cpu") for name, value in values.items()}
+        self._trainer.callback_metrics[_LIVE_NODES] = tensors[_LIVE_NODES]
+        internals.send_to_loggers(self._trainer, tensors)
+
     def publish_epoch(self, by_node: Values | None = None) -> None:
         """Publish what has been logged for the epoch and not yet published. Every process must call it."""
         trainer, book = self._trainer, self._book
@@ -137,7 +144,7 @@ class NodeLogs:
         if self._trainer.sanity_checking:
             return
         book.read()
-        by_rank = self._peers.all_gather(book.batches if any(book.batches) else [])
+        by_rank = self._channel.all_gather("logs", book.batches if any(book.batches) else [])
         for parts in zip_longest(*by_rank, fillvalue={}):
             results = _joined(self._show(_merged(parts), "step", to_callbacks=False))
             for logger in self._trainer.loggers:
@@ -224,7 +231,7 @@ class NodeLogs:
             self._nodes.attributes.reset_exported(part for metric in metrics.values() for part in metric.modules())
 
     def _gather(self, values: Values) -> Values:
-        return _merged(self._peers.all_gather(values))
+        return _merged(self._channel.all_gather("logs", values))
 
     def _show(self, values: Values, level: str, all_nodes: bool = True, to_callbacks: bool = True) -> _Results:
         """Hand the values to callbacks and the progress bar. Returns those for the loggers."""
@@ -239,7 +246,7 @@ class NodeLogs:
             if key.prog_bar and "" in summaries[key]:
                 self._trainer.progress_bar_metrics[name] = summaries[key][""]
             if all_nodes:
-                row = [by_node.get(node, math.nan) for node in range(len(self._peers.ranks))]
+                row = [by_node.get(node, math.nan) for node in range(len(self._channel.ranks))]
                 self._node_metrics[key.name + _loader_of(key)] = self._node_metrics[name] = row
         return results
 

@@ -14,6 +14,7 @@ from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter.privacy.refusals import check_privacy
 from litflock.strategies.gossip.algorithms import Algorithm
 from litflock.strategies.gossip.errors import UnsupportedError
+from litflock.strategies.gossip.site.optimizers import parameters_of
 
 _CALLBACKS = {
     LegacyAveraging: "replaces the scheduler and the weights of one model. Use WeightAveraging instead",
@@ -71,8 +72,7 @@ def check_training(trainer: Trainer, algorithm: Algorithm) -> None:
     check_privacy(trainer)
     module = trainer.lightning_module
     own = {id(parameter) for parameter in module.parameters()}
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    trained = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
+    trained = [parameter for parameter in parameters_of(trainer.optimizers) if parameter.requires_grad]
     if not trained:
         raise UnsupportedError("No parameter is trained. Return an optimizer from configure_optimizers.")
     if any(id(parameter) not in own for parameter in trained):

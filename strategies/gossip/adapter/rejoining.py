@@ -10,10 +10,11 @@ from litflock.common.checkpoints import on_cpu
 from litflock.common.messages import decode, encode
 from litflock.strategies.gossip.adapter import handover, internals
 from litflock.strategies.gossip.adapter.agreement import describe_model, describe_training, first_difference
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.sections import with_records
+from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.errors import JobMismatchError
 from litflock.strategies.gossip.graphs.living import nearest_living
-from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.net.living.end import LivingEnd
 from litflock.strategies.gossip.net.living.hosts import Hosts
 from litflock.strategies.gossip.net.living.membership import Members
 from litflock.strategies.gossip.site.records.section import SECTION
@@ -27,8 +28,11 @@ def pass_on_first_rank(hosts: Hosts) -> None:
 class Rejoining:
     """All switch at the start of a batch. A joiner's state is taken at the end of the one before."""
 
-    def __init__(self, run: TrainingRun, peers: LivingPeers) -> None:
-        self._run, self._peers, self._hosts = run, peers, peers.hosts
+    def __init__(self, fit: Fit, channel: LivingEnd) -> None:
+        self._fit = fit
+        self._run = fit.run
+        self._channel = channel
+        self._hosts = channel.hosts
         self._members: Members | None = None
         self._hosts.fits += 1
 
@@ -36,24 +40,24 @@ class Rejoining:
         """Before a process is let in, so that the job never notices one that is refused."""
         own: dict[str, Any] = {
             **describe_model(self._run.trainer),
-            **describe_training(self._run),
-            "seed": str(self._run.settings.seed),
+            **describe_training(self._fit),
+            "seed": str(self._run.options.process.seed),
         }
         key = f"job/{self._hosts.fits}"
         job = self._hosts.first_to_say(key, own)
         # The hosts of one job may be seeded differently, but each as it was before.
         own["seed_everything"] = seed = os.getenv("PL_GLOBAL_SEED")
         is_known = self._hosts.is_admitted or job["processes"] == own["processes"]
-        job["seed_everything"] = self._hosts.first_to_say(f"{key}/seed{self._peers.rank}", seed) if is_known else seed
+        job["seed_everything"] = self._hosts.first_to_say(f"{key}/seed{self._channel.rank}", seed) if is_known else seed
         if name := first_difference(own, job):
             raise JobMismatchError(
-                f"Rank {self._peers.rank} cannot join the job at this address, because it differs in {name}: it has "
+                f"Rank {self._channel.rank} cannot join the job at this address, because it differs in {name}: it has "
                 f"{own.get(name)}, and the job has {job.get(name)}. Start it with the same script and settings."
             )
 
     def join_running_job(self) -> None:
         """Wait to be let in, and resume. Until then this process has sent nothing that a node would mix."""
-        self._members, payload = self._hosts.join(lambda staying: self._donor(self._peers.rank, staying)[0])
+        self._members, payload = self._hosts.join(lambda staying: self._donor(self._channel.rank, staying)[0])
         handover.take_over(self._run.trainer, decode(payload))
 
     def end_batch(self, batch_index: int) -> None:
@@ -65,22 +69,19 @@ class Rejoining:
         self._members = members
         for rank in hosts.newcomers(members):
             donor, node = self._donor(rank, hosts.staying(members))
-            if donor == self._peers.rank and run.settings.on_failure == "continue":
+            if donor == self._channel.rank and run.options.presence.on_failure == "continue":
                 hosts.hand_over(members[rank], encode(self._checkpoint_for(rank, node)))
 
     def begin_batch(self) -> None:
-        assert self._run.attendance is not None
         members, self._members = self._members, None
         if members is not None:
             self._hosts.switch_to(members)
-            self._run.attendance.follow(self._peers.living, self._run.updater, always=True)
 
     def _donor(self, rank: int, staying: list[int]) -> tuple[int, int]:
         """The rank and the node that are nearest to this rank's nodes."""
-        assert self._run.attendance is not None
-        nearest = nearest_living(self._run.attendance.graph, self._peers.nodes_of(staying))
-        node = nearest[self._peers.nodes_of([rank])[0]]
-        return int(self._peers.ranks[node]), node
+        nearest = nearest_living(self._fit.rule.graph, self._channel.nodes_of(staying))
+        node = nearest[self._channel.nodes_of([rank])[0]]
+        return int(self._channel.ranks[node]), node
 
     def _checkpoint_for(self, rank: int, node: int) -> dict[str, Any]:
         run = self._run
@@ -91,9 +92,9 @@ class Rejoining:
         run.nodes.refuse_edits()
         # Each of the joiner's nodes starts as this neighbour.
         state = on_cpu(run.nodes.copy_of(run.nodes.numbers.index(node), 0))
-        saved = run.with_records(saved, [{**state, "bytes_sent": sent} for sent in run.outcome.bytes_sent])
+        saved = with_records(saved, self._fit, [{**state, "bytes_sent": sent} for sent in run.outcome.bytes_sent])
         saved[SECTION]["graph_changed"] = True
-        return handover.parcel_for(self._peers.nodes_of([rank]), run.trainer, saved)
+        return handover.parcel_for(self._channel.nodes_of([rank]), run.trainer, saved)
 
 
 def _is_quiet_moment(trainer: Trainer, batch_index: int) -> bool:

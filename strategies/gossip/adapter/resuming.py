@@ -10,14 +10,14 @@ from litflock.common.errors import UsageError
 from litflock.common.messages import encode
 from litflock.strategies.gossip.adapter import handover
 from litflock.strategies.gossip.errors import CheckpointMismatchError
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.records.section import SECTION
 
 
-def share_checkpoint(trainer: Trainer, peers: Peers, loaded: Mapping[str, Any] | None, missing: Any) -> None:
+def share_checkpoint(trainer: Trainer, channel: Channel, loaded: Mapping[str, Any] | None, missing: Any) -> None:
     """Every process must call it, with the checkpoint that it has loaded, or the path at which it found none."""
-    own = {"rank": peers.rank, "mark": loaded and _mark_of(loaded), "expects_one": missing is not None}
-    reports = peers.all_gather(own)
+    own = {"rank": channel.rank, "mark": loaded and _mark_of(loaded), "expects_one": missing is not None}
+    reports = channel.all_gather("checkpoint", own)
     marks = {each["rank"]: each["mark"] for each in reports if each["mark"]}
     lacking = [each["rank"] for each in reports if not each["mark"]]
     if not marks:
@@ -31,13 +31,13 @@ def share_checkpoint(trainer: Trainer, peers: Peers, loaded: Mapping[str, Any] |
             f"The processes have different checkpoints: {found}. Keep the one to go on from, and move the others away."
         )
     if lacking:
-        _hand_over(trainer, peers, loaded if peers.rank == min(marks) else None, min(marks), lacking)
+        _hand_over(trainer, channel, loaded if channel.rank == min(marks) else None, min(marks), lacking)
 
 
 def _hand_over(
-    trainer: Trainer, peers: Peers, checkpoint: Mapping[str, Any] | None, holder: int, lacking: list[int]
+    trainer: Trainer, channel: Channel, checkpoint: Mapping[str, Any] | None, holder: int, lacking: list[int]
 ) -> None:
-    if parts := peers.broadcast(checkpoint and handover.left_behind(trainer, checkpoint), holder):
+    if parts := channel.broadcast("checkpoint", checkpoint and handover.left_behind(trainer, checkpoint), holder):
         raise UsageError(
             f"Rank {lacking[0]} cannot read the checkpoint that rank {holder} has. It is not sent there, because it "
             f"holds state that may not leave a site: {', '.join(parts[:5])}. If that is harmless, copy the file to "
@@ -45,9 +45,9 @@ def _hand_over(
         )
     # One host at a time, so that the holder never has a second copy of all nodes.
     for rank in lacking:
-        sent = {rank: handover.parcel_for(peers.nodes_of([rank]), trainer, checkpoint)} if checkpoint else {}
-        arrived = peers.deliver(sent)
-        if rank == peers.rank:
+        sent = {rank: handover.parcel_for(channel.nodes_of([rank]), trainer, checkpoint)} if checkpoint else {}
+        arrived = channel.deliver("checkpoint", sent)
+        if rank == channel.rank:
             if holder not in arrived:
                 raise UsageError(f"Rank {holder} was lost while it sent the checkpoint. Start the job again.")
             handover.take_over(trainer, arrived[holder])
@@ -56,5 +56,5 @@ def _hand_over(
 def _mark_of(checkpoint: Mapping[str, Any]) -> tuple[int, int]:
     """The step, and a checksum of one node's weights. Another strategy's weights come from rank 0 in any case."""
     records = checkpoint.get(SECTION, {}).get("nodes", [])
-    weights = next((record["tensors"] for record in records if "tensors" in record), {})
+    weights: dict[str, Any] = next((record["tensors"] for record in records if "tensors" in record), {})
     return checkpoint.get("global_step", 0), zlib.crc32(encode(weights).numpy().data)

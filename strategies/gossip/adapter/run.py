@@ -1,4 +1,4 @@
-"""One call of `validate` or `test` under gossip, and what `fit` has in common with it."""
+"""What `fit`, `validate` and `test` have in common under gossip."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,44 +19,46 @@ from litflock.strategies.gossip.adapter.logs import NodeLogs
 from litflock.strategies.gossip.adapter.owners import owners_of
 from litflock.strategies.gossip.adapter.steps import NodeSteps, step_runner
 from litflock.strategies.gossip.execution.backend import whole_step
-from litflock.strategies.gossip.net.group.end import Peers
-from litflock.strategies.gossip.options import Settings
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.options import Options
 from litflock.strategies.gossip.site.averaging import agree_on_shared
 from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.outcome import Outcome
-from litflock.strategies.gossip.site.records import section as checkpoint
+from litflock.strategies.gossip.site.records.section import adopt_nodes
 from litflock.strategies.gossip.site.store import AVERAGE_NODE, Extent
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class EvaluationRun:
+class Run:
     """The nodes of this process, their logs, and the evaluation of each node's model and of the average."""
 
-    def __init__(self, readers: Readers, settings: Settings, outcome: Outcome, stack: ExitStack) -> None:
+    def __init__(self, readers: Readers, options: Options, outcome: Outcome, stack: ExitStack) -> None:
         """The run's changes to the Trainer and the module last until `stack` closes."""
-        trainer, peers = self.trainer, self.peers = readers.trainer, readers.peers
-        self.position, self.participation = readers.position, readers.participation
-        self.settings, self.outcome, self.absences = settings, outcome, readers.absences
-        owners = owners_of(trainer, training=trainer.state.fn == "fit")
-        self.nodes = Nodes(owners, peers, self.position, is_sampled=self.participation is not None)
+        trainer = self.trainer = readers.trainer
+        self.channel = readers.channel
+        self.position = readers.position
+        self.presence = readers.presence
+        self.options = options
+        self.outcome = outcome
+        self.nodes = _nodes_for(readers)
         self._before_transfer = internals.defer_before_transfer(trainer, stack, self.is_per_node)
         self._guests = ExitStack()
-        self.logs = NodeLogs(trainer, self.nodes, peers, outcome.node_metrics, settings.log_per_node)
-        self.logs.avoids_waits = settings.max_staleness > 0
-        self.steps = step_runner(trainer, self.nodes, settings.fuse)
+        self.logs = NodeLogs(trainer, self.nodes, self.channel, outcome.node_metrics, options.process.log_per_node)
+        self.logs.avoids_waits = options.presence.max_staleness > 0
+        self.steps = step_runner(trainer, self.nodes, options.process.fuse)
         #: What each slot's latest step returned.
         self.outputs: list[Any] = []
         #: Each slot's own evaluation batch, where a per-node hook has changed the common one.
         self.edited_batch: NodeBatches | None = None
         self.is_attached = True
 
-    def take_nodes(self, section: dict[str, Any] | None) -> bool:
+    def take_nodes(self, section: dict[str, Any] | None, extent: Extent = "weights") -> bool:
         """Take the nodes from a checkpoint, or from the last run, or else make them equal. True if they differ."""
         if section is not None:
-            checkpoint.adopt_nodes(self.nodes, self.peers.held, section, self._extent_of(section))
-        elif all(self.peers.all_gather(self.outcome.belongs_to(self.trainer.lightning_module))):
-            self.nodes.adopt_held(self.outcome.states_of(self.peers.held))
+            adopt_nodes(self.nodes, section, extent)
+        elif all(self.channel.all_gather("setup", self.outcome.belongs_to(self.trainer.lightning_module))):
+            self.nodes.adopt_held(self.outcome.states_of(self.channel.held))
         else:
             self.nodes.start_equal()
             return False
@@ -64,9 +66,6 @@ class EvaluationRun:
         self.nodes.guards_edits = self.trainer.state.fn != "fit"
         self.nodes.accept_weights()
         return True
-
-    def _extent_of(self, section: dict[str, Any]) -> Extent:
-        return "all" if self.trainer.state.fn == "fit" and "rule" in section else "weights"
 
     def is_per_node(self, batch: Any) -> bool:
         """Whether a loader of ours made this batch, or a part of it."""
@@ -84,7 +83,7 @@ class EvaluationRun:
         if not overrides(trainer.lightning_module, LightningModule, *_TRANSFER_HOOKS) and not (
             data is not None and overrides(data, LightningDataModule, *_TRANSFER_HOOKS)
         ):
-            return replace(batch, batches=upload.to_device(batches, self.peers.device))
+            return replace(batch, batches=upload.to_device(batches, self.channel.device))
 
         def move(slot: int) -> None:
             batches[slot] = to_device(self._before_transfer(batches[slot], loader))
@@ -129,13 +128,14 @@ class EvaluationRun:
     def finish(self, whole_outcome: bool) -> None:
         """Every process calls it, unless the run was interrupted."""
         self.nodes.refresh_average()
-        agree_on_shared(self.nodes.tensors, self.peers)
-        self.outcome.record(self.nodes.tensors, self.nodes.numbers[:-1], self.peers, whole_outcome)
+        agree_on_shared(self.nodes.tensors, self.channel)
+        self.outcome.record(self.nodes.tensors, self.nodes.numbers[:-1], self.channel, whole_outcome)
+        self.outcome.bytes_by_tag = {str(tag): size for tag, size in self.channel.sent.items()}
 
     def release(self, interrupted: bool) -> None:
         if interrupted and self.nodes.count:
             # The other processes may be gone, so the module gets the average of the nodes held here.
-            self.nodes.average_over(Peers(0, np.zeros(self.nodes.count, dtype=np.int64), self.peers.device))
+            self.nodes.average_over(Channel.alone(self.nodes.count, self.channel.device))
         self.nodes.release()
         self.is_attached = False
 
@@ -160,6 +160,16 @@ class EvaluationRun:
         with self.attached(), nullcontext() if numbers == [AVERAGE_NODE] else self.nodes.all_seated():
             slots = {node: slot for slot, node in enumerate(self.nodes.numbers)}
             return self.nodes.each(call, "map", slots=[slots[node] for node in numbers])
+
+
+def _nodes_for(readers: Readers) -> Nodes:
+    channel, presence = readers.channel, readers.presence
+    owners = owners_of(readers.trainer, training=readers.trainer.state.fn == "fit")
+    if len(channel.held) == 1 and not presence.leaves_out_nodes:
+        return Nodes(owners, channel, readers.position, channel.held)
+    from litflock.strategies.gossip.simulation.nodes import SimulatedNodes
+
+    return SimulatedNodes(owners, channel, readers.position, is_sampled=presence.sample_size is not None)
 
 
 def _copied(result: Any) -> Any:

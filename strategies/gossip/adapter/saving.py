@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from litflock.common.checkpoints import AtomicCheckpointIO, is_remote, load_checkpoint
 from litflock.strategies.gossip.adapter.collectives import ConnectedStrategy
-from litflock.strategies.gossip.adapter.training import TrainingRun
-from litflock.strategies.gossip.net.living.end import LivingPeers
+from litflock.strategies.gossip.adapter.sections import with_all_nodes
+from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.site.outcome import Outcome
 from litflock.strategies.gossip.site.records import section as saved
 from litflock.strategies.gossip.site.records.collecting import IN_MEMORY_BYTES
@@ -21,7 +21,7 @@ from litflock.strategies.gossip.site.records.collecting import IN_MEMORY_BYTES
 class SavingStrategy(ConnectedStrategy):
     outcome: Outcome
     #: The latest `fit`.
-    _fit: TrainingRun | None
+    _fit: Fit | None
 
     @property
     @override
@@ -35,7 +35,8 @@ class SavingStrategy(ConnectedStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if (run := self._run_to_save()) is not None and run.is_attached:
+        run = fit.run if (fit := self._fit_to_save()) else None
+        if run is not None and run.is_attached:
             run.nodes.refuse_edits()
             run.nodes.refresh_average()
             # It stays on show for the callbacks' on_save_checkpoint, until `save_checkpoint`.
@@ -49,10 +50,7 @@ class SavingStrategy(ConnectedStrategy):
             rank_zero_warn("No checkpoint is written, as the nodes were interrupted. The last one stays as it is.")
             return
         write = partial(self._write_with_nodes, checkpoint, filepath, storage_options)
-        if self._talks and isinstance(self._peers, LivingPeers):
-            self._peers.hosts.write_files(write)
-        else:
-            write()
+        channel.write_files(write) if (channel := self._talking_channel) else write()
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -73,22 +71,22 @@ class SavingStrategy(ConnectedStrategy):
         return checkpoint
 
     def _write_with_nodes(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
-        if (run := self._run_to_save()) is not None:
-            with run.attached():
+        if (fit := self._fit_to_save()) is not None:
+            with fit.run.attached():
                 folder = None if is_remote(filepath) else Path(filepath).expanduser().parent
-                checkpoint = run.with_section(checkpoint, folder)
+                checkpoint = with_all_nodes(checkpoint, fit, folder)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
-    def _run_to_save(self) -> TrainingRun | None:
+    def _fit_to_save(self) -> Fit | None:
         """None where the module has moved on since the last `fit`, which leaves a plain checkpoint."""
-        run = self._fit
-        if run is None or self._is_unfit_to_save():
+        fit = self._fit
+        if fit is None or self._is_unfit_to_save():
             return None
         if self._run is not None and self._run.is_attached:
-            return run if run is self._run else None
-        return run if self.outcome.belongs_to(self._module) or self._module.trainer.interrupted else None
+            return fit if fit.run is self._run else None
+        return fit if self.outcome.belongs_to(self._module) or self._module.trainer.interrupted else None
 
     def _is_unfit_to_save(self) -> bool:
         if self._fit is None or not self._module.trainer.interrupted:
             return False
-        return self.world_size > 1 or self._fit.updater.is_mid_step
+        return self.world_size > 1 or self._fit.round.is_mid_step

@@ -7,7 +7,7 @@ from torch import Tensor
 from litflock.strategies.gossip.algorithms import Algorithm, Setup
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE
 from litflock.strategies.gossip.algorithms.sketch import sketch
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 
 _STEPS, _WIDTH = 8, 256
 #: The correlation that two steps must show. More steps need less, as chance evens out.
@@ -20,8 +20,8 @@ class SkewWarning:
     Judging by the gradients needs no labels, so it works for any data and any way of splitting it.
     """
 
-    def __init__(self, algorithm: Algorithm, run: Setup, peers: Peers) -> None:
-        name, self._rule, self._peers = run.optimizer.name, algorithm.name, peers
+    def __init__(self, algorithm: Algorithm, run: Setup, channel: Channel) -> None:
+        name, self._rule, self._channel = run.optimizer.name, algorithm.name, channel
         is_adaptive = (name in (*ADAPTIVE, "Adadelta", "Adafactor") or "Adam" in name) and not algorithm.pools_gradients
         causes = {
             f"each node's {name} divides by the size of its own gradient": is_adaptive,
@@ -44,7 +44,9 @@ class SkewWarning:
         if len(self._sketches) < 2 or not self._causes:
             return
         causes, self._causes = self._causes, []
-        by_node = torch.tensor(self._peers.by_node(torch.stack(self._sketches, dim=1).tolist()), dtype=torch.float64)
+        by_node = torch.tensor(
+            self._channel.by_node("logs", torch.stack(self._sketches, dim=1).tolist()), dtype=torch.float64
+        )
         deviations = by_node - by_node.mean(0)
         deviations /= torch.linalg.vector_norm(deviations, dim=(0, 2), keepdim=True)
         correlations = (deviations[:, 1:] * deviations[:, :-1]).sum((0, 2))

@@ -16,7 +16,11 @@ from litflock.common.errors import UsageError
 from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.logs import NodeLogs
+from litflock.strategies.gossip.execution.backend import Backend
+from litflock.strategies.gossip.execution.fused_forward import FusedForward
+from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.runner import StepRunner
+from litflock.strategies.gossip.execution.stacked import Stacked
 from litflock.strategies.gossip.site.nodes import Nodes
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
@@ -27,7 +31,19 @@ def step_runner(trainer: Trainer, nodes: Nodes, fuse: bool | None) -> StepRunner
     # Under 16-mixed each node has its own loss scale, and so needs its turn.
     plugin = trainer.precision_plugin
     needs_turns = getattr(plugin, "scaler", None) is not None or overrides(plugin, Precision, "backward")
-    return StepRunner(module, nodes, fuse, _stacked_network(module), needs_turns, rank_zero_info)
+    network = Network(module)
+    # A node alone gains only the tuned kernels, which does not pay for suspending its step.
+    is_alone = fuse is None and nodes.count == 1
+    if fuse is False or is_alone:
+        fused: list[Backend]
+        forward, fused = FusedForward(network, insists=False), []
+    else:
+        from litflock.strategies.gossip.simulation.fusion.backends import for_many_nodes
+
+        forward, fused = for_many_nodes(network, fuse is True, needs_turns)
+    if fuse is not False and not needs_turns and _stacked_network(module) is network.called:
+        fused = [Stacked(forward), *fused]
+    return StepRunner(fused, forward, nodes.not_fused, (lambda _: None) if is_alone else rank_zero_info)
 
 
 class NodeSteps:

@@ -1,1 +1,1 @@
-"""How a step is computed: node by node, or fused. `backend.py` has the protocol, and `runner.py` the choice."""
+"""How a step is computed: as the user wrote it, or traced and with tuned kernels, which pay for a single node too."""

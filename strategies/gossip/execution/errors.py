@@ -5,6 +5,7 @@ from traceback import walk_tb
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+_OUR_PACKAGES = "litflock.strategies.gossip.execution.", "litflock.strategies.gossip.simulation.fusion."
 
 
 class NotFusable(Exception):
@@ -18,7 +19,7 @@ class ChangesState(NotFusable):
 def attempt(problem: str, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """Call code of the user's or of torch's that may not bear fusing, and turn its failure into `NotFusable`.
 
-    An error that has passed through this package on its way here is our own, and stays what it is.
+    An error that has passed through the fused path on its way here is our own, and stays what it is.
     """
     try:
         return function(*args, **kwargs)
@@ -26,7 +27,7 @@ def attempt(problem: str, function: Callable[..., Result], /, *args: Any, **kwar
         raise
     except Exception as error:
         _, *deeper = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-        if any(name.startswith(f"{__package__}.") for name in deeper):
+        if any(name.startswith(_OUR_PACKAGES) for name in deeper):
             raise
         first_line = str(error).strip().partition("\n")[0]
         raise NotFusable(f"{problem} ({type(error).__name__}: {first_line})") from error

@@ -15,7 +15,6 @@ from litflock.strategies.gossip.execution.group import Call, Group, GroupOf, Pas
 from litflock.strategies.gossip.execution.memory import reuse_freed_memory
 from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.settings import Memo
-from litflock.strategies.gossip.simulation.fusion.vmap.method import VmapMethod
 
 
 class Method(Protocol):
@@ -31,11 +30,11 @@ class Method(Protocol):
 
 
 class FusedForward:
-    """Tries fx, which has the tuned kernels, and then vmap, which takes more. One that refuses a step stays out."""
+    """Tries fx, which has the tuned kernels, and then the `others`. One that refuses a step stays out."""
 
-    def __init__(self, network: Network, insists: bool) -> None:
+    def __init__(self, network: Network, insists: bool, others: Sequence[Method] = ()) -> None:
         self.network, self.insists = network, insists
-        self._methods: list[Method] = [FxMethod(network), VmapMethod(network)]
+        self._methods: list[Method] = [FxMethod(network), *others]
         self._refusals: dict[tuple[str, str], str] = {}
         self._harmless: Memo[bool] = Memo()
         #: The method of each step's latest pass, by the name of the step.

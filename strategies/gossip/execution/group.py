@@ -53,12 +53,16 @@ class Group:
         self._slots = [call.slot for call in calls]
         self._span = range(self._slots[0], self._slots[-1] + 1)
         self._random = [call.random for call in calls]
-        names = {name.removeprefix(prefix): first for name, first in tensors.aliases.items() if name.startswith(prefix)}
+        names = {
+            name.removeprefix(prefix): first
+            for name, first in tensors.layout.aliases.items()
+            if name.startswith(prefix)
+        }
         held_once = tensors.shared
         rows = {first: self._rows(stacks[first], first in held_once) for first in names.values()}
         self._leaves = {
             name: rows[name].detach().requires_grad_()
-            for name, parameter in tensors.trained.items()
+            for name, parameter in tensors.layout.exchanged.items()
             if steps.is_training and parameter.requires_grad and name in rows
         }
         rows.update(self._leaves)
@@ -69,7 +73,7 @@ class Group:
         #: Where the slots have gaps the rows are copies, which go back to the store at the end.
         self._copied = [
             (stacks[name], rows[name])
-            for name in tensors.buffer_names
+            for name in tensors.layout.buffers
             if len(self._span) > len(calls) and name in rows and name not in held_once
         ]
 

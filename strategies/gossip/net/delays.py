@@ -1,72 +1,54 @@
-"""Messages that are late. Those that a simulation holds back lie in a table that checkpoints keep."""
+"""Messages that may be late. What a checkpoint must know of them lies in the rule's table, so it is stored with it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-_PREFIX = "under_way/"
-_CHANGES = f"{_PREFIX}changes"
+PREFIX = "under_way/"
+CHANGES = f"{PREFIX}changes"
 
 
-@dataclass(kw_only=True)
 class Delays:
-    """A message's key in the table ends in its round. In the methods, `ages` says how late each row is."""
+    """Between real hosts, the channel holds what is late. A simulation holds it back itself, in the table.
 
-    table: Callable[[], dict[str, Tensor]] = dict
-    #: How many rounds old a message may be before a node waits for the next.
-    staleness: int = 0
-    #: In a simulation: for a round, by how many rounds each node's messages are late, and the most that this can be.
-    ages_at: Callable[[int], NDArray[np.int64]] | None = None
-    longest: int = 0
+    A message's key there ends in its round. In the methods, `senders` has each row's node where the rows are links.
+    """
+
+    def __init__(self, table: Callable[[], dict[str, Tensor]] = dict, staleness: int = 0, longest: int = 0) -> None:
+        self._table = table
+        #: How many rounds old a message may be before a node waits for the next.
+        self.staleness = staleness
+        #: For how many rounds messages are held back here, and the name of the changes among them.
+        self._longest = longest
+        self._own_changes = f"{CHANGES} late by {longest}"
+
+    def latest(self, name: str, messages: Tensor, round_index: int, senders: Tensor | None) -> Tensor:
+        """`messages`, with an earlier one of the same name and size in the place of each that is held back."""
+        return messages
+
+    def due(self, changes: Tensor, round_index: int, senders: Tensor) -> list[Tensor]:
+        """The changes that go out in this round, oldest first, with zeros in the rows of those that are held back."""
+        return [changes]
 
     def stop(self) -> None:
         """From now on every exchange waits for its own round's messages."""
         self.staleness = 0
-        self.ages_at = None
         self.forget()
 
     def forget(self, before: float = np.inf) -> None:
-        table = self.table()
-        for key in [key for key in table if key.startswith(_PREFIX) and int(key.rpartition("/")[2]) < before]:
+        table = self._table()
+        for key in [key for key in table if key.startswith(PREFIX) and int(key.rpartition("/")[2]) < before]:
             del table[key]
-
-    def latest(self, name: str, messages: Tensor, round_index: int, ages: NDArray[np.int64]) -> Tensor:
-        """`messages`, with an earlier one of the same name and size in the place of each that is late."""
-        recent = self._keep(f"{_PREFIX}message {name} of {messages.shape[1:].numel()}", messages, round_index)
-        chosen = [max(each for each in recent if each <= age) for age in ages.tolist()]
-        return torch.stack([recent[age][row] for row, age in enumerate(chosen)]) if any(chosen) else messages
-
-    def due(self, changes: Tensor, round_index: int, ages: NDArray[np.int64]) -> list[Tensor]:
-        """The changes that arrive in this round, oldest first, with zeros in the rows of those that do not."""
-        arrivals = []
-        for age, waiting in sorted(self._keep(self._own_changes, changes, round_index).items(), reverse=True):
-            is_due = torch.from_numpy(ages <= age).to(changes.device).unsqueeze(1)
-            arrivals.append(waiting * is_due)
-            waiting.mul_(~is_due)
-        return [each for each in arrivals if each.any()]
 
     def note_changes_between_hosts(self) -> None:
         """No checkpoint holds those, so it has to say that there may have been some."""
-        self.table()[f"{_CHANGES} between hosts/0"] = torch.empty(0, device="cpu")
+        self._table()[f"{CHANGES} between hosts/0"] = torch.empty(0, device="cpu")
 
     def drop_earlier_changes(self) -> bool:
         """At a run's start, forget the changes that these delays cannot deliver. Returns whether there were any."""
-        if any(key.startswith(_CHANGES) and not key.startswith(f"{self._own_changes}/") for key in self.table()):
+        if any(key.startswith(CHANGES) and not key.startswith(f"{self._own_changes}/") for key in self._table()):
             self.forget()
             return True
         return False
-
-    @property
-    def _own_changes(self) -> str:
-        return f"{_CHANGES} late by {self.longest}"
-
-    def _keep(self, name: str, messages: Tensor, round_index: int) -> dict[int, Tensor]:
-        """Returns the recent messages of this name by their age."""
-        table = self.table()
-        table[f"{name}/{round_index}"] = messages.clone()
-        self.forget(before=round_index - self.longest)
-        return {age: table[key] for age in range(self.longest + 1) if (key := f"{name}/{round_index - age}") in table}

@@ -14,9 +14,8 @@ from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.algorithms.links import Decode, Links, Result, UnderWay, Uploads
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
 from litflock.strategies.gossip.graphs.topology import Topology
+from litflock.strategies.gossip.net.channel import Channel, Exchange
 from litflock.strategies.gossip.net.delays import Delays
-from litflock.strategies.gossip.net.group.end import Peers
-from litflock.strategies.gossip.net.living.exchanges import GraphPeers
 from litflock.strategies.gossip.net.routes import Route
 from litflock.strategies.gossip.net.server_sums import add_up_coded, add_up_in_slices, weighted_sum
 from litflock.strategies.gossip.net.traffic import Traffic
@@ -28,15 +27,23 @@ class GraphLinks(Links):
     def __init__(
         self,
         topology: Topology,
-        peers: Peers,
+        channel: Channel,
         events: StrategyEvents,
         message_dtype: torch.dtype | None = None,
         participants: int | None = None,
         delays: Delays | None = None,
+        living: Sequence[int] | None = None,
     ) -> None:
-        """`participants` is how many nodes of the whole job train in a round, where that is not all of them."""
+        """Every process must build them at the same point.
+
+        Args:
+            participants: How many nodes of the whole job train in a round, where that is not all of them.
+            living: The job's nodes that the graph's stand for, where that is not all of them.
+        """
+        channel.begin_graph()
+        self._ranks = channel.ranks if living is None else channel.ranks[list(living)]
         self._topology = topology
-        self._peers = peers
+        self._channel = channel
         self._events = events
         self._message_dtype = message_dtype
         self._clients = participants or topology.nodes
@@ -52,12 +59,13 @@ class GraphLinks(Links):
         self._has_sent_changes = False
         self.round = 0
         self.traffic = Traffic()
-        self.seat(peers.held, np.zeros(len(peers.held), dtype=np.int64))
+        held = np.flatnonzero(self._ranks == channel.rank)
+        self.seat(held.tolist(), np.zeros_like(held))
 
     def seat(self, nodes: Sequence[int], bytes_sent: NDArray[np.int64]) -> None:
         """Say which node each row is, and where to count its bytes. Only a server's clients may change seats."""
         self._numbers = np.array(nodes, dtype=np.int64)
-        self.nodes = torch.tensor(self._numbers, device=self._peers.device)
+        self.nodes = torch.tensor(self._numbers, device=self._channel.device)
         #: Per row: what would leave its node if each node were a machine.
         self.bytes_sent = bytes_sent
 
@@ -77,7 +85,7 @@ class GraphLinks(Links):
             name = self._name(tag)
             message = values if decode else self._narrow(values)
             read = decode or (lambda rows: rows.to(values.dtype))
-            heard = self._as_heard(name, message, per_link=False)
+            heard = self.delays.latest(name, message, self.round, None)
             receive = self._post(name, heard, route.send_rows, route.receive_counts)
             own_weights = None if heard is message else self._topology.matrix(self.round).diagonal()
 
@@ -94,22 +102,17 @@ class GraphLinks(Links):
 
     def send_per_link(self, messages: Tensor, *, tag: str = "") -> UnderWay[Tensor]:
         with self._events.communicating():
-            name = self._name(tag)
-            sent = self._narrow(messages)
-            receive = self._post_per_link(name, self._as_heard(name, sent, per_link=True))
+            name, sent = self._name(tag), self._narrow(messages)
+            receive = self._post_per_link(name, self.delays.latest(name, sent, self.round, self.owner))
         return self._under_way(sent, lambda: receive().to(messages.dtype))
 
     def send_changes(self, payload: Tensor) -> UnderWay[list[Tensor]]:
         self._has_sent_changes = True
         with self._events.communicating():
-            if isinstance(self._peers, GraphPeers) and self._peers.size > 1:
-                if self.delays.staleness:
-                    self.delays.note_changes_between_hosts()
-                return self._under_way(payload, self._post_in_order(self._peers, payload))
-            ages = self._ages(per_link=True)
-            due = [payload] if ages is None else self.delays.due(payload, self.round, ages)
-            receives = [self._post_per_link("changes", each) for each in due]
-        return self._under_way(payload, lambda: [receive() for receive in receives])
+            if self.delays.staleness and self._channel.size > 1:
+                self.delays.note_changes_between_hosts()
+            receives = [self._post_in_order(each) for each in self.delays.due(payload, self.round, self.owner)]
+        return self._under_way(payload, lambda: [rows for receive in receives for rows in receive()])
 
     def send_along(self, exchange: Callable[[], None]) -> None:
         self._before_merge.append(exchange)
@@ -124,10 +127,10 @@ class GraphLinks(Links):
             self.traffic.add_all_reduce(nodes, _row_bytes(values))
             # A sum in 16 bits would drift.
             total = values.sum(0, dtype=wide_dtype(values))
-            if not self._peers.may_lose_processes:
-                return self._peers.add_up(total).div_(nodes).to(values.dtype)
+            if not self._channel.may_lose_processes:
+                return self._channel.add_up("exchange", total).div_(nodes).to(values.dtype)
             # A process may be lost on the way, so the count travels along.
-            total = self._peers.add_up(torch.cat([total, total.new_full([1], len(values))]))
+            total = self._channel.add_up("exchange", torch.cat([total, total.new_full([1], len(values))]))
             return (total[:-1] / total[-1]).to(values.dtype)
 
     def upload(self, messages: Tensor, weights: NDArray[np.float64], decode: Decode | None = None) -> Uploads:
@@ -139,7 +142,7 @@ class GraphLinks(Links):
             self.traffic.server_bytes_received += self._clients * _row_bytes(sent)
             own = decode(sent)
             sums = weighted_sum(own, weights[self._numbers])
-            if self._peers.size > 1:
+            if self._channel.size > 1:
                 with self._events.idle("exchange"):
                     sums = self._add_up_uploads(sums, sent, weights, decode)
             return Uploads(sums[:-1], sums[-1], own)
@@ -149,18 +152,18 @@ class GraphLinks(Links):
         self.traffic.server_bytes_sent += self._clients * values.nbytes
 
     def _add_up_uploads(self, sums: Tensor, sent: Tensor, weights: NDArray[np.float64], decode: Decode) -> Tensor:
-        if self._peers.may_lose_processes:
+        if self._channel.may_lose_processes:
             # No process may serve a slice of the sums, since it may be lost.
-            return self._peers.add_up(sums)
+            return self._channel.add_up("exchange", sums)
         if self._is_less_than_sums(sent, sums):
-            return add_up_coded(self._peers, sent, sums, weights, decode)
-        return add_up_in_slices(self._peers, sums)
+            return add_up_coded(self._channel, sent, sums, weights, decode)
+        return add_up_in_slices(self._channel, sums)
 
     def _is_less_than_sums(self, messages: Tensor, sums: Tensor) -> bool:
         """Whether sending the messages themselves to every process takes fewer bytes. Sampled clients never do so."""
-        ranks = self._peers.ranks
+        ranks = self._channel.ranks
         most = int(np.bincount(ranks).max()) * _row_bytes(messages)
-        return self._clients == len(ranks) and most * self._peers.size <= 2 * sums.nbytes
+        return self._clients == len(ranks) and most * self._channel.size <= 2 * sums.nbytes
 
     def _under_way(
         self, message: Tensor, finish: Callable[[], Result], in_background: bool = False
@@ -191,17 +194,6 @@ class GraphLinks(Links):
         self._tags[tag] += 1
         return f"{tag}#{self._tags[tag]}"
 
-    def _ages(self, per_link: bool) -> NDArray[np.int64] | None:
-        """By how many rounds each row is late, where delays are simulated."""
-        if self.delays.ages_at is None:
-            return None
-        ages = self.delays.ages_at(self.round)
-        return ages[self.owner.cpu().numpy()] if per_link else ages
-
-    def _as_heard(self, name: str, messages: Tensor, per_link: bool) -> Tensor:
-        ages = self._ages(per_link)
-        return messages if ages is None else self.delays.latest(name, messages, self.round, ages)
-
     def _post(
         self, name: str, own: Tensor, send_rows: dict[int, Tensor], receive_counts: dict[int, int]
     ) -> Callable[[], Tensor]:
@@ -215,10 +207,7 @@ class GraphLinks(Links):
             rank: mine if len(some) == len(own) else mine.index_select(0, some) for rank, some in send_rows.items()
         }
         inboxes = dict(zip(receive_counts, parts, strict=True))
-        if isinstance(self._peers, GraphPeers):
-            wait = self._peers.post_latest(sends, inboxes, name, self.round, self.delays.staleness, mine[:1])
-        else:
-            wait = self._peers.post(sends, inboxes)
+        wait = self._channel.post(sends, inboxes, Exchange(name, self.round, self.delays.staleness, mine[:1]))
 
         def receive() -> Tensor:
             with self._events.idle("exchange"):
@@ -232,10 +221,12 @@ class GraphLinks(Links):
         receive = self._post(name, messages, links, {rank: len(rows) for rank, rows in links.items()})
         return lambda: receive().index_select(0, replies)
 
-    def _post_in_order(self, peers: GraphPeers, payload: Tensor) -> Callable[[], list[Tensor]]:
+    def _post_in_order(self, payload: Tensor) -> Callable[[], list[Tensor]]:
         links, replies = self._route().pairing
+        if not links:
+            return lambda: [payload.index_select(0, replies)]
         sends = {rank: payload.index_select(0, rows) for rank, rows in links.items()}
-        wait = peers.post_in_order(sends, self.delays.staleness)
+        wait = self._channel.post_in_order(sends, self.delays.staleness)
 
         def receive() -> list[Tensor]:
             with self._events.idle("exchange"):
@@ -262,7 +253,10 @@ class GraphLinks(Links):
             if not period:
                 self._routes.clear()
             matrix = self._topology.matrix(index)
-            self._routes[index] = Route(matrix, self._peers), _most_links(matrix)
+            self._routes[index] = (
+                Route(matrix, self._ranks, self._channel.rank, self._channel.device),
+                _most_links(matrix),
+            )
         return self._routes[index]
 
 

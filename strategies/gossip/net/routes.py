@@ -9,8 +9,6 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from litflock.strategies.gossip.net.group.end import Peers
-
 # Above this share of non-zero weights, a dense product is the faster one.
 _DENSE_SHARE = 0.4
 
@@ -18,10 +16,10 @@ _DENSE_SHARE = 0.4
 class Route:
     """One mixing matrix as one process sees it. The rows that it mixes are its own, then those received."""
 
-    def __init__(self, matrix: csr_array, peers: Peers) -> None:
-        self._peers = peers
-        ranks = peers.ranks
-        held = np.array(peers.held)
+    def __init__(self, matrix: csr_array, ranks: np.ndarray, rank: int, device: torch.device) -> None:
+        """`ranks` has the process of each of the matrix's nodes, and `rank` is this one."""
+        self._ranks, self._rank, self._device = ranks, rank, device
+        held = np.flatnonzero(ranks == rank)
         incoming = csr_array(matrix[held]).sorted_indices()
         outgoing = csr_array(matrix.T.tocsr()[held]).sorted_indices()
         owner = np.repeat(np.arange(len(held)), np.diff(outgoing.indptr))
@@ -66,9 +64,7 @@ class Route:
     @cached_property
     def pairing(self) -> tuple[dict[int, Tensor], Tensor]:
         """For `swap`: the links to each other rank, and where each link's reply lies among own and received rows."""
-        nodes = len(self._peers.ranks)
-        own = self._held[self._owner]
-        count = len(self._owner)
+        nodes, own, count = len(self._ranks), self._held[self._owner], len(self._owner)
         replies = np.searchsorted(own * nodes + self._peer, self._peer.astype(np.int64) * nodes + own)
         by_rank = self._by_rank()
         for links in by_rank.values():
@@ -78,13 +74,12 @@ class Route:
         return {rank: self._tensor(links) for rank, links in by_rank.items()}, self._tensor(replies)
 
     def _by_rank(self) -> dict[int, np.ndarray]:
-        ranks = self._peers.ranks[self._peer]
-        return {rank: np.flatnonzero(ranks == rank) for rank in np.unique(ranks).tolist() if rank != self._peers.rank}
+        ranks = self._ranks[self._peer]
+        return {rank: np.flatnonzero(ranks == rank) for rank in np.unique(ranks).tolist() if rank != self._rank}
 
     def _tensor(self, values: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
         """A graph that changes makes a route at every step, so the host must not wait for the copy."""
-        device = self._peers.device
-        on_host = torch.tensor(values, dtype=dtype, device="cpu")
+        device, on_host = self._device, torch.tensor(values, dtype=dtype, device="cpu")
         return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
 
 

@@ -7,19 +7,19 @@ more than that (Meadows, 1986).
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 
 
-def all_hold(digest: bytes, peers: Peers) -> bool:
+def all_hold(digest: bytes, channel: Channel) -> bool:
     """Whether every process has given the same 32 bytes. Every process must call it."""
     key = X25519PrivateKey.generate()
 
     def hidden(point: bytes) -> bytes:
         return key.exchange(X25519PublicKey.from_public_bytes(point))
 
-    once = dict(peers.all_gather((peers.rank, hidden(digest))))
+    once = dict(channel.all_gather("setup", (channel.rank, hidden(digest))))
     first = min(once)
-    others = once.keys() - {first} if peers.rank == first else [first]
-    twice = dict(peers.all_gather((peers.rank, {rank: hidden(once[rank]) for rank in others})))
+    others = once.keys() - {first} if channel.rank == first else [first]
+    twice = dict(channel.all_gather("setup", (channel.rank, {rank: hidden(once[rank]) for rank in others})))
     # A process that was lost meanwhile has no say.
     return all(twice[rank][first] == point for rank, point in twice.get(first, {}).items() if rank in twice)

@@ -1,7 +1,7 @@
 """Stand-in parameters that hold all nodes' weights, so that one call of an optimizer steps them all."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor, optim
@@ -37,8 +37,7 @@ class Block:
 
 def blocks_of(optimizer: optim.Optimizer, tensors: NodeTensors) -> list[list[Block]]:
     """By group. A CPU is faster with a block a parameter, which its cache holds, and a GPU with few kernels."""
-    trained = list(tensors.trained.values())
-    starts = dict(zip(trained, accumulate((each.numel() for each in trained), initial=0), strict=False))
+    starts = tensors.layout.starts
     groups = [[each for each in group["params"] if each in starts] for group in optimizer.param_groups]
     if tensors.x.is_cpu:
         return [[Block([each], starts) for each in group] for group in groups]

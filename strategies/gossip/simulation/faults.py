@@ -1,101 +1,104 @@
-"""Absences and delays on a schedule, so that faults can be studied in one process and tested exactly."""
+"""A `FaultSchedule` carried out in one process, so that faults can be studied on a laptop and tested exactly."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from typing_extensions import override
 
 from litflock.common.errors import UsageError
-from litflock.common.options import checked_integer, checked_number, option_names, refuse_unknown_options, split_options
+from litflock.strategies.gossip.fault_schedule import FaultSchedule
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.delays import PREFIX, Delays
+from litflock.strategies.gossip.net.presence import Presence
 
 _ABSENCES, _DELAYS = range(2)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FaultSchedule:
-    """Takes simulated nodes away and delays their messages, through the code that handles real faults.
+class ScheduledPresence(Presence):
+    leaves_out_nodes = True
 
-    >>> faults = FaultSchedule(nodes=[4, 5, 6, 7], start=0.3, end=0.6)
+    def __init__(self, channel: Channel, schedule: FaultSchedule, total_steps: Callable[[], int | None]) -> None:
+        super().__init__(channel)
+        self._schedule = schedule
+        self._nodes = len(channel.ranks)
+        self._total_steps = total_steps
 
-    Args:
-        nodes: These are away from `start` until `end`.
-        start: An optimizer step or, as a float, a share of the run.
-        end: The same. By default they do not come back.
-        away: The probability that a node leaves at any one step.
-        away_steps: How long it then stays away.
-        late: The probability that a node's messages are late in any one round.
-        late_steps: By how many rounds. The strategy's `max_staleness` must allow as many.
-        seed: For the random absences and delays.
-    """
-
-    nodes: Sequence[int] = ()
-    start: int | float = 0
-    end: int | float | None = None
-    away: float = 0.0
-    away_steps: int = 50
-    late: float = 0.0
-    late_steps: int = 1
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        nodes = [self.nodes] if isinstance(self.nodes, int) else self.nodes
-        object.__setattr__(self, "nodes", tuple(checked_integer("Each of nodes", node, 0) for node in nodes))
-        for name, moment in ("start", self.start), ("end", self.end or 0):
-            checked_number(name, moment, 0, 1, ends="[]") if isinstance(moment, float) else checked_integer(
-                name, moment, 0
-            )
-        checked_number("away", self.away, 0, 1)
-        checked_number("late", self.late, 0, 1, ends="[]")
-        checked_integer("away_steps", self.away_steps, 1)
-        checked_integer("late_steps", self.late_steps, 1)
-        checked_integer("seed", self.seed, 0)
-
-    @classmethod
-    def of(cls, faults: Any) -> "FaultSchedule | None":
-        """From an instance, or from its options in one string, such as `"away=0.01,away_steps=20"`."""
-        if faults is None or isinstance(faults, cls):
-            return faults
-        _, options = split_options(f"faults:{faults}")
-        if not options:
-            raise UsageError(f"faults must be a FaultSchedule, or options such as 'away=0.01', not {faults!r}.")
-        refuse_unknown_options(options, option_names(cls), "The fault schedule")
-        return cls(**options)
-
-    def ages(self, nodes: int, round_index: int) -> NDArray[np.int64]:
-        """How many rounds old each node's messages are."""
-        return (_draws(self.seed, _DELAYS, round_index, nodes) < self.late) * self.late_steps
-
-
-@dataclass(frozen=True)
-class Absences:
-    """A schedule's absences in one run. Like `Participation`, it says which nodes take a step."""
-
-    schedule: FaultSchedule
-    nodes: int
-    total_steps: Callable[[], int | None]
-    local_steps = 1
-
+    @override
     def at(self, step: int) -> list[int]:
-        schedule, is_away = self.schedule, np.zeros(self.nodes, dtype=bool)
-        if (
-            schedule.nodes
-            and self._step(schedule.start) <= step
-            and (schedule.end is None or step < self._step(schedule.end))
-        ):
+        schedule, is_away = self._schedule, np.zeros(self._nodes, dtype=bool)
+        has_begun = schedule.nodes and self._step(schedule.start) <= step
+        if has_begun and (schedule.end is None or step < self._step(schedule.end)):
             is_away[list(schedule.nodes)] = True
         for left in range(max(0, step - schedule.away_steps + 1), step + 1) if schedule.away else ():
-            is_away |= _draws(schedule.seed, _ABSENCES, left, self.nodes) < schedule.away
+            is_away |= _draws(schedule.seed, _ABSENCES, left, self._nodes) < schedule.away
         return np.flatnonzero(~is_away).tolist()
+
+    @override
+    def delays(self, table: Callable[[], dict[str, Tensor]], staleness: int, living: Sequence[int]) -> Delays:
+        schedule = self._schedule
+
+        def ages_at(round_index: int) -> NDArray[np.int64]:
+            is_late = _draws(schedule.seed, _DELAYS, round_index, self._nodes) < schedule.late
+            return (is_late * schedule.late_steps)[list(living)]
+
+        if not schedule.late:
+            return super().delays(table, staleness, living)
+        return LateMessages(table, staleness, schedule.late_steps, ages_at)
 
     def _step(self, moment: int | float) -> int:
         if isinstance(moment, int):
             return moment
-        if (total := self.total_steps()) is None:
+        if (total := self._total_steps()) is None:
             raise UsageError("The run's length is not known, so give the faults' start and end as whole steps.")
         return round(moment * total)
+
+
+class LateMessages(Delays):
+    """`ages_at` a round gives by how many rounds each node's messages are late, which is at most `longest`."""
+
+    def __init__(
+        self,
+        table: Callable[[], dict[str, Tensor]],
+        staleness: int,
+        longest: int,
+        ages_at: Callable[[int], NDArray[np.int64]],
+    ) -> None:
+        super().__init__(table, staleness, longest)
+        self._ages_at = ages_at
+
+    @override
+    def latest(self, name: str, messages: Tensor, round_index: int, senders: Tensor | None) -> Tensor:
+        if not self.staleness:
+            return messages
+        recent = self._keep(f"{PREFIX}message {name} of {messages.shape[1:].numel()}", messages, round_index)
+        chosen = [max(each for each in recent if each <= age) for age in self._ages(round_index, senders).tolist()]
+        return torch.stack([recent[age][row] for row, age in enumerate(chosen)]) if any(chosen) else messages
+
+    @override
+    def due(self, changes: Tensor, round_index: int, senders: Tensor) -> list[Tensor]:
+        if not self.staleness:
+            return [changes]
+        ages, arrivals = self._ages(round_index, senders), []
+        for age, waiting in sorted(self._keep(self._own_changes, changes, round_index).items(), reverse=True):
+            is_due = torch.from_numpy(ages <= age).to(changes.device).unsqueeze(1)
+            arrivals.append(waiting * is_due)
+            waiting.mul_(~is_due)
+        return [each for each in arrivals if each.any()]
+
+    def _ages(self, round_index: int, senders: Tensor | None) -> NDArray[np.int64]:
+        ages = self._ages_at(round_index)
+        return ages if senders is None else ages[senders.cpu().numpy()]
+
+    def _keep(self, name: str, messages: Tensor, round_index: int) -> dict[int, Tensor]:
+        """Returns the recent messages of this name by their age."""
+        table = self._table()
+        table[f"{name}/{round_index}"] = messages.clone()
+        self.forget(before=round_index - self._longest)
+        return {age: table[key] for age in range(self._longest + 1) if (key := f"{name}/{round_index - age}") in table}
 
 
 @lru_cache(maxsize=4096)

@@ -1,140 +1,132 @@
-"""Who trains: the graph and the rule follow the living nodes, whether hosts fail or a schedule takes nodes away."""
+"""Keeps the nodes and the rule in line with who is present, for a sample, simulated faults and lost hosts alike."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
-from typing import Any
+import copy
+from collections.abc import Iterable
+from typing import Any, Protocol
 
-import torch
+from litflock.strategies.gossip.errors import PeerError, UnsupportedError
+from litflock.strategies.gossip.graphs.living import nearest_living
+from litflock.strategies.gossip.net.presence import Presence
+from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.rule import Rule
 
-from litflock.common.events import StrategyEvents
-from litflock.strategies.gossip.adapter import internals
-from litflock.strategies.gossip.adapter.run import EvaluationRun
-from litflock.strategies.gossip.algorithms import Algorithm, Setup
-from litflock.strategies.gossip.errors import PeerError
-from litflock.strategies.gossip.graphs import Topology
-from litflock.strategies.gossip.graphs.living import living_topology, nearest_living
-from litflock.strategies.gossip.net.delays import Delays
-from litflock.strategies.gossip.net.group.end import Peers
-from litflock.strategies.gossip.net.links import GraphLinks
-from litflock.strategies.gossip.net.living.end import LivingPeers
-from litflock.strategies.gossip.net.living.exchanges import GraphPeers
-from litflock.strategies.gossip.site.round import Updater
 
-LIVE_NODES = "gossip/live_nodes"
+class Logs(Protocol):
+    def compute_metrics_of(self, slots: Iterable[int]) -> None:
+        """These slots' nodes are about to leave."""
+
+    def show_attendance(self, present: int, is_away: dict[int, bool]) -> None:
+        """How many nodes there are now, and which have left or come back."""
 
 
 class Attendance:
-    """To the rule, the living nodes are a smaller job of their own, numbered from 0."""
+    """Every process must make each call, between two steps."""
 
-    def __init__(
-        self, run: EvaluationRun, algorithm: Algorithm, setup: Setup, graph: Topology, events: StrategyEvents
-    ) -> None:
-        """`graph` is the user's, and `setup` that of the whole job."""
-        self._run = run
-        self._algorithm = algorithm
-        self._setup = setup
-        self.graph = graph
-        self._events = events
-        #: The nodes that the rule is set up for.
-        self.living = list(range(graph.nodes))
+    def __init__(self, presence: Presence, nodes: Nodes, rule: Rule, least_nodes: int, logs: Logs) -> None:
+        self._presence = presence
+        self._nodes = nodes
+        self._rule = rule
+        self._least_nodes = least_nodes
+        self._logs = logs
+        self._is_sample = presence.sample_size is not None
+        #: The nodes that train now.
+        self.present = rule.living
+        self._occasion = None if self._is_sample else presence.occasion(0)
         #: Whether the rule's state belongs to another graph, as after a resume of a run in which some were away.
         self.needs_restart = False
+        #: Who was away and when.
+        self.absences: list[dict[str, Any]] = []
 
-    def links_on(self, topology: Topology) -> GraphLinks:
-        run, settings, nodes = self._run, self._run.settings, self._run.nodes
-        peers: Peers = Peers(0, run.peers.ranks[self.living], run.peers.device)
-        if isinstance(run.peers, LivingPeers):
-            peers = GraphPeers(run.peers)
-        delays = Delays(table=lambda: nodes.rule.shared, staleness=settings.max_staleness)
-        if (faults := settings.faults) and faults.late:
-            delays.ages_at = lambda index: faults.ages(self.graph.nodes, index)[self.living]
-            delays.longest = faults.late_steps
-        links = GraphLinks(topology, peers, self._events, settings.message_dtype, delays=delays)
-        links.traffic = nodes.traffic
-        nodes.rule.link_slots = cache(lambda: links.owner.cpu().numpy())
-        nodes.on_seating = lambda: setattr(links, "bytes_sent", nodes.bytes_sent)
-        nodes.on_seating()
-        return links
+    def take(self) -> None:
+        """Follow the list, if it has changed."""
+        step = self._nodes.position.steps
+        occasion, present = self._presence.occasion(step), self._presence.at(step)
+        if self.needs_restart or (occasion, present) != (self._occasion, self.present):
+            self._occasion = occasion
+            self._follow(present)
 
-    def follow(self, living: list[int], updater: Updater, *, always: bool = False) -> None:
-        """Between steps, set the rule up for these nodes if they are not the present ones. Every process calls it."""
-        if living == self.living and not (always or self.needs_restart):
-            return
-        run, nodes = self._run, self._run.nodes
-        if len(living) < (needed := run.settings.least_nodes(self.graph.nodes)):
-            raise PeerError(f"The fault schedule leaves {len(living)} nodes, and min_nodes is {needed}.")
-        nodes.refuse_edits()
-        nodes.rule.per_link = {}
-        updater.links.delays.forget()
-        if run.absences is not None:
-            run.logs.compute_metrics_of(slot for slot, node in enumerate(nodes.numbers[:-1]) if node not in living)
-            nodes.regroup(living, nearest_living(self.graph, self.living))
-        self.needs_restart = False
-        self._set_up_for(living, updater)
-        for tensor in nodes.rule.shared.values():
-            run.peers.copy_from_first(tensor)
-        if nodes.rule.has_started:
-            updater.restart()
-        nodes.invalidate_average()
-        nodes.accept_weights()
-        self._record()
-
-    def resume(self, living: list[int], updater: Updater) -> None:
+    def resume_with(self, present: list[int]) -> None:
         """Before the nodes are adopted from a checkpoint, go back to the graph that its rule's state belongs to."""
-        if living != self.living:
-            self._run.nodes.is_sampled = True
-            self._set_up_for(living, updater)
+        if present != self.present:
+            self.present = present
+            self._nodes.admit(present, neighbours={})
+            self._rule.set_up_for(present)
 
-    def despite_losses(self, updater: Updater, exchange: Callable[[], None]) -> None:
-        """Run exchanges that must be exact, such as the final rounds. If a process is lost meanwhile, start again."""
-        peers, nodes, rule = self._run.peers, self._run.nodes, self._run.nodes.rule
-        weights = nodes.tensors.x.clone()
-        state = [{k: v.clone() for k, v in each.items()} for each in (rule.per_node, rule.shared)]
-        has_started = rule.has_started
-        peers.barrier()
+    def go_on_with_round(self) -> None:
+        """The nodes have come from a checkpoint in the middle of a round, and must stay as they are."""
+        step = self._nodes.position.steps
+        self._occasion, self.present = self._presence.occasion(step), self._presence.at(step)
+
+    def run_final_rounds(self) -> dict[int, int]:
+        """They must be exact, so they start again if a process is lost meanwhile. Returns each node's bytes."""
+        nodes, channel, state = self._nodes, self._nodes.channel, self._nodes.rule
+        if not channel.may_lose_processes and not self.needs_restart:
+            return self._rule.run_final_rounds()
+        weights, before = nodes.tensors.x.clone(), copy.deepcopy((state.per_node, state.shared, state.has_started))
+        channel.barrier()
         while True:
-            self.follow(peers.living if isinstance(peers, LivingPeers) else self.living, updater)
-            updater.links.delays.stop()
-            exchange()
-            peers.barrier()
-            if not isinstance(peers, LivingPeers) or peers.living == self.living:
-                return
+            if self.needs_restart or self._reachable() != self.present:
+                self._follow(self._reachable())
+            sent = self._rule.run_final_rounds()
+            channel.barrier()
+            if self._reachable() == self.present:
+                return sent
             nodes.tensors.x.copy_(weights)
             nodes.accept_weights()
-            rule.per_node, rule.shared = ({k: v.clone() for k, v in each.items()} for each in state)
-            rule.has_started = has_started
+            state.per_node, state.shared, state.has_started = copy.deepcopy(before)
 
-    def _set_up_for(self, living: list[int], updater: Updater) -> None:
-        self.living = living
-        counts = self._setup.sample_counts
-        topology = living_topology(self.graph, living).with_averaging_rate(self._run.settings.averaging_rate)
-        setup = replace(self._setup, topology=topology, sample_counts=counts and tuple(counts[n] for n in living))
-        updater.links = self.links_on(self._algorithm.regroup(setup))
+    def _reachable(self) -> list[int]:
+        channel = self._nodes.channel
+        return sorted(set(self.present).intersection(channel.nodes_of(channel.present)))
 
-    def _record(self) -> None:
-        """Keep the list of absences, and show it to the loggers."""
-        run = self._run
-        step = self._run.position.steps
-        present = set(self.living)
-        absences = run.outcome.absences
-        changes = {}
-        ongoing: list[dict[str, Any]] = [each for each in absences if each["to_step"] is None]
-        if left := sorted(set(range(self.graph.nodes)) - present - {n for each in ongoing for n in each["nodes"]}):
-            absences.append({"nodes": left, "from_step": step, "to_step": None})
-            changes.update(dict.fromkeys(left, 1.0))
+    def _follow(self, present: list[int]) -> None:
+        nodes, rule, channel = self._nodes, self._rule, self._nodes.channel
+        held = [node for node in present if channel.ranks[node] == channel.rank]
+        # The rule takes the initial model from a slot, and a process may soon have none.
+        rule.start()
+        if self._is_sample:
+            self._refuse_unequal_rates()
+            self._logs.compute_metrics_of(range(nodes.count))
+            nodes.admit(held)
+        else:
+            if len(present) < self._least_nodes:
+                raise PeerError(
+                    f"The fault schedule leaves {len(present)} nodes, and min_nodes is {self._least_nodes}."
+                )
+            nodes.refuse_edits()
+            rule.forget_links()
+            if held != nodes.numbers[:-1]:
+                self._logs.compute_metrics_of(slot for slot, node in enumerate(nodes.numbers[:-1]) if node not in held)
+                nodes.admit(held, nearest_living(rule.graph, self.present))
+            rule.restart_for(present)
+            nodes.invalidate_average()
+            nodes.accept_weights()
+            self._logs.show_attendance(len(present), self._note_absences(set(present)))
+        self.present, self.needs_restart = present, False
+
+    def _refuse_unequal_rates(self) -> None:
+        optimizers = self._nodes.optimizers.optimizers
+        rates = [float(group.get("lr") or 0) for each in optimizers for group in each.param_groups]
+        if any(each != rates for each in self._nodes.channel.all_gather("control", rates)):
+            raise UnsupportedError(
+                "The processes' learning rates differ, since a hook sets them and a process that sits a round out runs "
+                "no hooks. Return the scheduler from configure_optimizers, or use one process."
+            )
+
+    def _note_absences(self, present: set[int]) -> dict[int, bool]:
+        """Returns for each node that has left or come back whether it is away now."""
+        step, is_away = self._nodes.position.steps, {}
+        ongoing = [each for each in self.absences if each["to_step"] is None]
+        if left := sorted(
+            set(range(self._rule.graph.nodes)) - present - {n for each in ongoing for n in each["nodes"]}
+        ):
+            self.absences.append({"nodes": left, "from_step": step, "to_step": None})
+            is_away.update(dict.fromkeys(left, True))
         for absence in ongoing:
-            back, still = ([n for n in absence["nodes"] if (n in present) is is_back] for is_back in (True, False))
-            if back and still:
-                absences.append({**absence, "nodes": still})
+            back = [node for node in absence["nodes"] if node in present]
+            if back and (still := [node for node in absence["nodes"] if node not in present]):
+                self.absences.append({**absence, "nodes": still})
             if back:
                 absence.update(nodes=back, to_step=step)
-                changes.update(dict.fromkeys(back, 0.0))
-        values = {f"gossip/away_node{node}": is_away for node, is_away in changes.items()}
-        self.show({**values, LIVE_NODES: float(len(present))})
-
-    def show(self, values: dict[str, float]) -> None:
-        trainer = self._run.trainer
-        tensors = {name: torch.tensor(value, device="cpu") for name, value in values.items()}
-        trainer.callback_metrics[LIVE_NODES] = tensors[LIVE_NODES]
-        internals.send_to_loggers(trainer, tensors)
+                is_away.update(dict.fromkeys(back, False))
+        return is_away

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 # Combining this many columns at a time bounds the scratch memory.
@@ -16,22 +16,24 @@ _COLUMNS = 2**20
 _POWER_ITERATIONS = 30
 
 
-def average(tensors: NodeTensors, peers: Peers, shares: Sequence[float] | None = None) -> None:
+def average(tensors: NodeTensors, channel: Channel, weights: Sequence[float] | None = None) -> None:
     """Fill the last slot with the mean over all nodes. Whole-number buffers come from the first node.
 
     Args:
-        shares: How much each slot counts. Over all processes they sum to 1. By default the nodes count equally.
+        weights: How much each slot counts. By default the nodes count equally.
     """
-    _fill(tensors, peers, slice(-1, None), partial(_mean, peers, shares))
+    total = weights is not None and sum(channel.all_gather("average", sum(weights)))
+    shares = None if weights is None else [weight / total for weight in weights]
+    _fill(tensors, channel, slice(-1, None), partial(_mean, channel, shares))
 
 
-def spread_first(tensors: NodeTensors, peers: Peers) -> None:
+def spread_first(tensors: NodeTensors, channel: Channel) -> None:
     """Make every slot equal to rank 0's first, and hold once again what may be."""
-    _fill(tensors, peers, slice(None), lambda rows: peers.copy_from_first(rows[0].clone()))
+    _fill(tensors, channel, slice(None), lambda rows: channel.copy_from_first("average", rows[0].clone()))
     tensors.share_again()
     for name, tensor in tensors.shared.items():
-        if peers.size > 1 and name not in tensors.unsaved:
-            tensors.set_shared(name, peers.copy_from_first(tensor.detach().clone()))
+        if channel.size > 1 and name not in tensors.layout.personal:
+            tensors.set_shared(name, channel.copy_from_first("average", tensor.detach().clone()))
 
 
 def spread_average(tensors: NodeTensors) -> None:
@@ -67,26 +69,26 @@ def _iterate(norms: list[nn.Module], compute_weight: Callable[[], Tensor]) -> No
         norm.train(mode)
 
 
-def _mean(peers: Peers, shares: Sequence[float] | None, slots: Tensor) -> Tensor:
+def _mean(channel: Channel, shares: Sequence[float] | None, slots: Tensor) -> Tensor:
     # Averaging differences from one node keeps a constant exact, and an infinite mask a mask.
-    first, rows = peers.copy_from_first(slots[0].clone()), slots[:-1]
+    first, rows = channel.copy_from_first("average", slots[0].clone()), slots[:-1]
     if not rows.is_floating_point():
         return first
     wide = first.to(torch.promote_types(first.dtype, torch.float32))
     differences = (rows - wide).masked_fill_(rows == first, 0)
     if shares is None:
-        return wide + peers.add_up(differences.sum(0)) / len(peers.ranks)
-    return wide + peers.add_up(differences.mul_(wide.new_tensor(shares)[:, None]).sum(0))
+        return wide + channel.add_up("average", differences.sum(0)) / len(channel.ranks)
+    return wide + channel.add_up("average", differences.mul_(wide.new_tensor(shares)[:, None]).sum(0))
 
 
-def _fill(tensors: NodeTensors, peers: Peers, slots: slice, combine: Callable[[Tensor], Tensor]) -> None:
+def _fill(tensors: NodeTensors, channel: Channel, slots: slice, combine: Callable[[Tensor], Tensor]) -> None:
     """Set `slots` to what `combine` makes of all slots' rows. One call per dtype keeps the messages few."""
-    agree_on_shared(tensors, peers)
+    agree_on_shared(tensors, channel)
     others = tensors.differing()
     flat = others.pop("")
     for columns in flat.split(_COLUMNS, dim=1) if flat.numel() else ():
         columns[slots] = combine(columns)
-    for name in tensors.unsaved & others.keys() if peers.size > 1 else ():
+    for name in tensors.layout.personal & others.keys() if channel.size > 1 else ():
         stack = others.pop(name)
         stack[slots] = stack[0].clone()
     for dtype in dict.fromkeys(stack.dtype for stack in others.values() if stack.numel()):
@@ -98,9 +100,9 @@ def _fill(tensors: NodeTensors, peers: Peers, slots: slice, combine: Callable[[T
     tensors.restage()
 
 
-def agree_on_shared(tensors: NodeTensors, peers: Peers) -> None:
+def agree_on_shared(tensors: NodeTensors, channel: Channel) -> None:
     """A tensor that a node of any process has written to is kept per node on all of them."""
     tensors.synchronize()
-    if peers.size > 1:
-        everywhere = set.intersection(*map(set, peers.all_gather(list(tensors.shared))))
+    if channel.size > 1:
+        everywhere = set.intersection(*map(set, channel.all_gather("average", list(tensors.shared))))
         tensors.keep_per_node([name for name in tensors.shared if name not in everywhere])

@@ -1,18 +1,20 @@
 """Turn by turn, make the one module be each node that this process holds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from typing_extensions import override
+from torch.optim import Optimizer
 
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site import averaging
 from litflock.strategies.gossip.site.checks import DeviceChecks
+from litflock.strategies.gossip.site.columns import Columns
 from litflock.strategies.gossip.site.entries import same_bits
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.store import NodeStore, Owners
 from litflock.strategies.gossip.site.streams import CPU, Position, borrowed_generators, node_seed, seed_generators
 
@@ -26,9 +28,9 @@ class Nodes(NodeStore):
     training is over.
     """
 
-    def __init__(self, owners: Owners, peers: Peers, position: Position, is_sampled: bool = False) -> None:
-        super().__init__(owners, peers, is_sampled)
-        self._position = position
+    def __init__(self, owners: Owners, channel: Channel, position: Position, seated: Sequence[int]) -> None:
+        super().__init__(owners, channel, seated)
+        self.position = position
         self.checks = DeviceChecks()
         #: The slot whose turn it is.
         self.active: int | None = None
@@ -37,7 +39,7 @@ class Nodes(NodeStore):
         self.guards_edits = False
         #: Whether such a change has been given to all nodes since training ended.
         self.has_spread_edits = False
-        self._rests_on_average = self._has_guests = False
+        self._rests_on_average = False
         self._accepted: dict[str, Tensor] = {}
         self._shared_count = 0
         self.tensors.attach()
@@ -67,7 +69,7 @@ class Nodes(NodeStore):
         self.refuse_edits()
         self.attributes.spread_changes()
         try:
-            with borrowed_generators(self._peers.device):
+            with borrowed_generators(self.channel.device):
                 yield
         finally:
             self.active = None
@@ -84,9 +86,9 @@ class Nodes(NodeStore):
         self.active = slot
 
     def seed(self, slot: int, purpose: str, moment: object = None) -> None:
-        position = self._position
+        position = self.position
         moment = position.batches if moment is None else f"{position.batches}/{moment}"
-        seed_generators(node_seed(position.seed, self.numbers[slot], purpose, moment), self._peers.device)
+        seed_generators(node_seed(position.seed, self.numbers[slot], purpose, moment), self.channel.device)
 
     def invalidate_average(self) -> None:
         """The nodes have changed, or may have. Every process must say so at the same points."""
@@ -95,11 +97,11 @@ class Nodes(NodeStore):
     def refresh_average(self) -> None:
         """Bring the average slot's tensors up to date. Every process must call it."""
         if not self._average_is_fresh:
-            self.average_over(self._peers)
+            self.average_over(self.channel)
 
-    def average_over(self, peers: Peers) -> None:
-        averaging.average(self.tensors, peers, self.shares(peers))
-        if len(self._peers.ranks) > 1 and (refits := averaging.spectral_norms(self._owners.networks.values())):
+    def average_over(self, channel: Channel) -> None:
+        averaging.average(self.tensors, channel, self.slot_weights())
+        if len(self.channel.ranks) > 1 and (refits := averaging.spectral_norms(self._owners.networks.values())):
             self.tensors.show(self.count)
             for refit in refits:
                 refit()
@@ -110,7 +112,7 @@ class Nodes(NodeStore):
         """Make every node a copy of the model on show at rank 0."""
         if self._rests_on_average:
             averaging.spread_average(self.tensors)
-        averaging.spread_first(self.tensors, self._peers)
+        averaging.spread_first(self.tensors, self.channel)
         self._average_is_fresh = True
         self.accept_weights()
 
@@ -119,30 +121,34 @@ class Nodes(NodeStore):
         averaging.spread_average(self.tensors)
         self.accept_weights()
 
-    @override
-    def seat(self, nodes: Sequence[int], *, as_guests: bool = False) -> None:
-        """Every process must call it."""
-        self.refuse_edits()
-        self.refresh_average()
-        super().seat(nodes, as_guests=as_guests)
+    def step_optimizer(self, optimizer: Optimizer, **kwargs: Any) -> None:
         self.accept_weights()
+        self.each(lambda _: optimizer.step(**kwargs), "optimizer_step", with_grads=True)
+
+    def change_layout(self, trained: Iterable[Tensor]) -> None:
+        """Between steps, exchange these parameters from now on. A rule's state then belongs to other columns."""
+        self.optimizers.separate()
+        self.tensors.change_layout(Layout(self._owners.networks, trained))
+        self.columns = Columns(self._owners.networks[""], self._owners.optimizers, self.tensors)
+        self.accept_weights()
+
+    def admit(self, nodes: Sequence[int], neighbours: Mapping[int, int] | None = None) -> None:
+        """Give the slots to these nodes of this process. Every process must call it.
+
+        With `neighbours`, a node that comes back takes that one's state, and the others stay as they are. Without, all
+        start from the average.
+        """
+        raise NotImplementedError("A site always holds its own node, and no other.")
 
     @contextmanager
     def all_seated(self) -> Iterator[None]:
         """Give the nodes that are away a slot too, for a while. Every process must call it."""
-        before = self.numbers[:-1]
-        if is_needed := self.is_sampled and not self._has_guests:
-            self.seat(self._peers.held, as_guests=True)
-            self._has_guests = True
         yield
-        if is_needed:
-            self._has_guests = False
-            self.seat(before, as_guests=True)
 
     def rest_on_average(self) -> None:
         """Training is over. From now on the module shows the average model between turns."""
         self.checks.read()
-        self.has_spread_edits = any(self._peers.all_gather(self.was_edited()))
+        self.has_spread_edits = any(self.channel.all_gather("control", self.was_edited()))
         self.guards_edits = False
         if self.has_spread_edits:
             # As when a callback puts the best weights back after the last epoch: that is meant for the whole model.
@@ -160,13 +166,13 @@ class Nodes(NodeStore):
         self._show_resting_tensors()
         tensors = self.tensors
         # While guarding, the trained parameters need no copy, since the module shows a staged one.
-        watched = tensors.frozen.keys() - tensors.shared.keys() if self._watches else ()
+        watched = tensors.layout.frozen.keys() - tensors.shared.keys() if self._watches else ()
         names = watched if self.guards_edits else tensors.of(self._resting).keys()
         if not self._rests_on_average:
             # Each node keeps its own statistics, whatever a callback's forward pass does to the first node's.
-            names = set(names).difference(tensors.buffer_names)
+            names = set(names).difference(tensors.layout.buffers)
         self._accepted = {name: tensors.stacks[name][self._resting].clone() for name in names}
-        self._shared_count = len(tensors.frozen.keys() & tensors.shared.keys())
+        self._shared_count = len(tensors.layout.frozen.keys() & tensors.shared.keys())
 
     def was_edited(self) -> bool:
         return self._watches and not self._is_as_accepted()
@@ -222,7 +228,7 @@ class Nodes(NodeStore):
     @property
     def _watches(self) -> bool:
         # With one node per process, every node has its own callbacks.
-        return self.guards_edits and len(self._peers.ranks) > self._peers.size
+        return self.guards_edits and len(self.channel.ranks) > self.channel.size
 
     def _rest(self) -> None:
         self._show_resting_tensors()
@@ -237,7 +243,7 @@ class Nodes(NodeStore):
         same = tensors.is_as_staged()
         for name, before in self._accepted.items():
             same = same & same_bits(before, tensors.stacks[name][0])
-        return same if len(tensors.frozen.keys() & tensors.shared.keys()) == self._shared_count else same & False
+        return same if len(tensors.layout.frozen.keys() & tensors.shared.keys()) == self._shared_count else same & False
 
     def _spread_edits(self) -> None:
         stacks, slot = self.tensors.stacks, self._resting
@@ -246,7 +252,7 @@ class Nodes(NodeStore):
         if same and not all(flags := torch.stack(same).tolist()):
             for name in (name for name, is_same in zip(accepted, flags, strict=True) if not is_same):
                 stacks[name][:] = stacks[name][slot].clone()
-                self.has_spread_edits |= name not in self.tensors.buffer_names
+                self.has_spread_edits |= name not in self.tensors.layout.buffers
             self.accept_weights()
 
 

@@ -1,12 +1,13 @@
 """What a run leaves behind for the user, and for the next `fit`, `validate` or `test`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.copy_on_write import lazy_copy
 from litflock.strategies.gossip.site.store import NodeState
 from litflock.strategies.gossip.site.tensors import NodeTensors
@@ -29,21 +30,29 @@ class Outcome:
     node_metrics: dict[str, list[float]] = field(default_factory=dict)
     bytes_sent: list[int] = field(default_factory=list)
     bytes_sent_final: list[int] = field(default_factory=list)
+    bytes_by_tag: dict[str, int] = field(default_factory=dict)
     traffic: dict[str, int] = field(default_factory=dict)
     absences: list[dict[str, Any]] = field(default_factory=list)
     fused: bool = False
 
-    def record(self, tensors: NodeTensors, nodes: list[int], peers: Peers, whatever_the_size: bool) -> None:
+    def begin_fit(self, section: Mapping[str, Any] | None, nodes: int) -> None:
+        """Count on from a checkpoint's section, or else from nothing."""
+        self.node_metrics.clear()
+        self.node_metrics.update(section["node_metrics"] if section and "rule" in section else {})
+        self.absences = list(section.get("absences", [])) if section else []
+        self.bytes_sent = [record["bytes_sent"] for record in section["nodes"]] if section else [0] * nodes
+
+    def record(self, tensors: NodeTensors, nodes: list[int], channel: Channel, whatever_the_size: bool) -> None:
         """Every process must call it."""
         stacks = {name: stack for name, stack in tensors.stacks.items() if name not in tensors.shared}
         self.average = {name: stack[-1].to("cpu", copy=True) for name, stack in stacks.items()}
-        self.aliases, self.nodes = tensors.aliases, nodes
+        self.aliases, self.nodes = tensors.layout.aliases, nodes
         self.stacks = {name: stack[:-1].cpu() for name, stack in stacks.items()}
-        size = sum(peers.all_gather(sum(stack.nbytes for stack in self.stacks.values())))
-        self.is_whole = peers.size == 1 or whatever_the_size or size <= GATHER_LIMIT_BYTES
-        if peers.size > 1 and self.is_whole:
-            self.stacks = {name: stack for name, stack in self.stacks.items() if name not in tensors.unsaved}
-            parts = peers.all_gather((nodes, self.stacks))
+        size = sum(channel.all_gather("outcome", sum(stack.nbytes for stack in self.stacks.values())))
+        self.is_whole = channel.size == 1 or whatever_the_size or size <= GATHER_LIMIT_BYTES
+        if channel.size > 1 and self.is_whole:
+            self.stacks = {name: stack for name, stack in self.stacks.items() if name not in tensors.layout.personal}
+            parts = channel.all_gather("outcome", (nodes, self.stacks))
             self.nodes = [node for nodes, _ in parts for node in nodes]
             self.stacks = {name: torch.cat([stacks[name] for _, stacks in parts]) for name in self.stacks}
 

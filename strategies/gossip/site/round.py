@@ -1,228 +1,204 @@
-"""One optimizer step of all nodes: hooks and clipping per node, then the update rule."""
+"""One training step, from top to bottom.
+
+For each batch the Trainer calls `begin_batch`, `compute`, `update` and `end_batch`. It leaves `update` out while
+gradients accumulate, and under manual optimization. Every tensor has a row per node held: one, at a real site.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from litflock.common.errors import UsageError
-from litflock.strategies.gossip.adapter.describe import Columns, batch_norms
-from litflock.strategies.gossip.adapter.gradients import GradientPreparation
-from litflock.strategies.gossip.adapter.skew import SkewWarning
-from litflock.strategies.gossip.algorithms import Algorithm, Step
+from litflock.strategies.gossip.algorithms.local import Clipping
 from litflock.strategies.gossip.errors import DivergedError
-from litflock.strategies.gossip.net.links import GraphLinks
-from litflock.strategies.gossip.options import Settings
+from litflock.strategies.gossip.site.attendance import Attendance
 from litflock.strategies.gossip.site.nodes import Nodes
-from litflock.strategies.gossip.site.streams import Position
+from litflock.strategies.gossip.site.rule import Rule
 
 
-class Updater:
-    """Drives an `Algorithm`, whose state is in the store."""
+class Learner(Protocol):
+    """The Trainer's part in a step."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        algorithm: Algorithm,
-        nodes: Nodes,
-        links: GraphLinks,
-        position: Position,
-        settings: Settings,
-        skew: SkewWarning,
-    ) -> None:
-        self._trainer, self._algorithm, self._nodes, self._position = trainer, algorithm, nodes, position
-        self.links, self._settings, self.skew = links, settings, skew
-        self._rule = nodes.rule
+    is_manual: bool
+
+    def follow_layout(self) -> bool:
+        """Give the nodes a new layout if other parameters are trained now. Returns whether it has."""
+
+    def make_private(self) -> None:
+        """Under Opacus, clip each node's gradient and add the noise."""
+
+    def unscale(self, optimizer: Optimizer) -> list[int]:
+        """Undo each node's loss scale, and return the slots whose gradients overflowed."""
+
+    def run_hooks(self, optimizer: Optimizer, clips: bool) -> Clipping | None:
+        """Run the hooks before the step as each node. Unless it `clips`, return the clipping that was asked for."""
+
+    def observe(self, step: int, gradients: Tensor) -> None:
+        """Look at the nodes' own gradients, once in each step."""
+
+
+class Round:
+    def __init__(self, nodes: Nodes, rule: Rule, attendance: Attendance, learner: Learner) -> None:
+        self._nodes = nodes
+        self._rule = rule
+        self._attendance = attendance
+        self._learner = learner
+        self._position = nodes.position
+        self._local_steps = rule.setup.local_steps
         #: Whether the nodes are between two consistent states, which no checkpoint may hold.
         self.is_mid_step = False
-        #: Under Opacus, clips the gradients and adds the noise.
-        self.make_private: Callable[[], None] = lambda: None
+        self._has_begun_step = False
+        #: Where the rule wants this step's gradient taken, if not at the weights.
         self._point: Tensor | None = None
-        self._has_begun = self._has_observed = False
-        tensors = nodes.tensors
-        self._preparation, self._columns = GradientPreparation(trainer, nodes), Columns(trainer, tensors)
-        self._batch_norms = batch_norms(trainer.lightning_module, tensors)
-        self._statistics = [name for layer in self._batch_norms.values() for name in (layer.mean, layer.variance)]
-        # A buffer that is no part of the model may hold a value from a batch, and so never leaves its process.
-        kept = tensors.unsaved if trainer.world_size > 1 else ()
-        floats = (n for n in tensors.buffer_names if n not in kept and tensors.stacks[n].is_floating_point())
-        self._mixed_buffers = [
-            name
-            for name in floats
-            if (settings.mix_buffers or algorithm.mixes_buffers) and tensors.stacks[name].isfinite().all()
-        ]
+
+    # 1. Who is here
+
+    def begin_batch(self) -> None:
+        """Before the batch moves to the device, which the user's hooks may do for each node."""
+        self._attendance.take()
+
+    # 2. The user's forward and backward passes
+
+    def compute(self, run_steps: Callable[[Tensor | None], list[Any]]) -> list[Any]:
+        """`run_steps` runs `training_step` as each node, at the given weights or else at its own."""
+        nodes = self._nodes
+        nodes.invalidate_average()
+        nodes.refuse_edits()
+        self.is_mid_step = True
+        if not self._has_begun_step:
+            self._begin_step()
+        if not self._learner.is_manual:
+            with self._training_pass():
+                return run_steps(self._point)
+        # The module steps its optimizers itself, so whatever it does to the weights is the local step.
+        weights = nodes.tensors.x
+        with self._training_pass():
+            before = weights.clone()
+            outputs = run_steps(None)
+        after = weights.clone()
+        weights.copy_(before)
+        self._step_and_exchange(lambda: weights.copy_(after))
+        return outputs
+
+    @torch.no_grad()
+    def _begin_step(self) -> None:
+        rule, algorithm = self._rule, self._rule.algorithm
+        if not self._has_gradients and self._learner.follow_layout():
+            rule.start_again()
+        rule.start()
+        rule.links.round, steps_done = divmod(self._position.steps, self._local_steps)
+        if steps_done == 0:
+            algorithm.start_round(rule.step())
+            self._nodes.accept_weights()
+        self._point = (algorithm.gradient_point if self._ends_round else algorithm.local_gradient_point)(rule.step())
+        self._has_begun_step = True
 
     @contextmanager
-    def training_pass(self) -> Iterator[Tensor | None]:
-        """Begin a step, or go on with one that accumulates. Gives where the rule wants its gradient taken."""
-        self._nodes.refuse_edits()
-        self.is_mid_step = True
-        if not self._has_begun:
-            self._begin()
-        with self._algorithm.training_pass(self._step()) as fixes_batch_norm:
-            fixed = [layer for layer in self._batch_norms if layer.training] if fixes_batch_norm else []
+    def _training_pass(self) -> Iterator[None]:
+        with self._rule.algorithm.training_pass(self._rule.step()) as fixes_batch_norm:
+            fixed = [layer for layer in self._nodes.columns.batch_norms if layer.training] if fixes_batch_norm else []
             for layer in fixed:
                 layer.training = False
             try:
-                yield self._point
+                yield
             finally:
                 for layer in fixed:
                     layer.training = True
 
-    def step_automatically(self, optimizer: Optimizer, **kwargs: Any) -> None:
-        """The gradients are in. Clip them, step and mix."""
-        nodes, tensors, algorithm = self._nodes, self._nodes.tensors, self._algorithm
+    # 3. The gradients, on their way to the rule
+
+    def update(self, optimizer: Optimizer, **kwargs: Any) -> None:
+        """`kwargs` are for the optimizer's `step`."""
+        nodes, learner, algorithm = self._nodes, self._learner, self._rule.algorithm
         # First of all, since rules, the skew warning and errors all tell other nodes of the gradient.
-        self.make_private()
-        overflowed = self._preparation.unscale(optimizer)
+        learner.make_private()
+        overflowed = learner.unscale(optimizer)
         if algorithm.pools_gradients:
-            self._drop_gradients(overflowed)
-            self._check_gradients()
-            algorithm.pool_gradients(self._step())
-            overflowed = []
-        clipping = self._preparation.run_hooks(optimizer, clips=not algorithm.clips_gradients)
+            self._check_gradients(overflowed)
+            learner.observe(self._position.steps, nodes.tensors.grad)
+            algorithm.pool_gradients(self._rule.step())
+            clipping = learner.run_hooks(optimizer, clips=not algorithm.clips_gradients)
+            self._check_gradients([])
+        else:
+            clipping = learner.run_hooks(optimizer, clips=not algorithm.clips_gradients)
+            self._check_gradients(overflowed)
+            learner.observe(self._position.steps, nodes.tensors.grad)
+            if algorithm.needs_gradients:
+                # Such a rule may mix through the gradient, so no parameter may sit the step out.
+                nodes.tensors.set_has_grad(True)
+        self._step_and_exchange(
+            lambda: nodes.step_optimizer(optimizer, **kwargs),
+            clipping=clipping,
+            settings_by_node=lambda: self._settings_by_node(optimizer),
+            finish_own_step=lambda: self._finish_own_step(optimizer, kwargs),
+        )
+        nodes.tensors.set_has_grad(False)
+
+    def _check_gradients(self, overflowed: list[int]) -> None:
+        tensors = self._nodes.tensors
         # Such a node skips its own step, and still mixes.
-        self._drop_gradients(overflowed)
-        self._check_gradients()
-        if algorithm.needs_gradients and not algorithm.pools_gradients:
-            # Such a rule may mix through the gradient, so no parameter may sit the step out.
-            tensors.set_has_grad(True)
+        for slot in overflowed:
+            tensors.has_grad[slot][:] = [False] * len(tensors.has_grad[slot])
+        tensors.zero_missing_gradients()
+        self._refuse_divergence(tensors.grad, "gradient")
 
-        def local_step() -> None:
-            if not (nodes.attributes.agree_on(optimizer.param_groups) and nodes.optimizers.step_together(**kwargs)):
-                nodes.accept_weights()
-                nodes.each(lambda _: optimizer.step(**kwargs), "optimizer_step", with_grads=True)
-
-        def settings_by_node() -> list[list[dict[str, Any]]] | None:
-            if nodes.attributes.agree_on(optimizer.param_groups):
-                return None
-            nodes.accept_weights()
-            return nodes.each(lambda _: [dict(group) for group in optimizer.param_groups], "optimizer_step")
-
-        def finish_own_step() -> None:
-            # With no gradients on show this moves nothing, and tells the schedulers that a step was taken.
-            optimizer.step(**kwargs)
-            self._refuse_divergence(tensors.x, "weights")
-
-        self._update(local_step, clipping=clipping, finish_own_step=finish_own_step, settings_by_node=settings_by_node)
-        tensors.set_has_grad(False)
-
-    @contextmanager
-    def manual_steps(self) -> Iterator[None]:
-        """Whatever the block does to the weights is the local step."""
-        x = self._nodes.tensors.x
-        with self.training_pass():
-            before = x.clone()
-            yield
-        after = x.clone()
-        x.copy_(before)
-        self._update(lambda: x.copy_(after))
-
-    def final_rounds(self) -> None:
-        self.start()
-        first = -(-self._position.steps // self._settings.local_steps)
-        with torch.no_grad():
-            for index in range(self._settings.final_rounds):
-                self.links.round = first + index
-                self._algorithm.final_round(self._step())
-                self._mix_buffers()
-        if self._rule.per_node or self._rule.per_link:
-            self._rule.per_node, self._rule.per_link, self._rule.has_started = {}, {}, False
-        self._nodes.invalidate_average()
-
-    def start(self) -> None:
-        if not self._rule.has_started:
-            with torch.no_grad():
-                self._algorithm.start(self._step())
-            self._rule.has_started = True
+    # 4. The rule takes the local step, sends, and merges what arrives
 
     @torch.no_grad()
-    def restart(self) -> None:
-        """After the rule has regrouped, with the new links in place."""
-        self._algorithm.restart(self._step())
+    def _step_and_exchange(self, local_step: Callable[[], Any], **more: Any) -> None:
+        rule = self._rule
 
-    def _begin(self) -> None:
-        self._refuse_new_parameters()
-        self.start()
-        self.links.round = self._position.steps // self._settings.local_steps
-        with torch.no_grad():
-            if self._position.steps % self._settings.local_steps == 0:
-                self._algorithm.start_round(self._step())
-                self._nodes.accept_weights()
-            rule = self._algorithm
-            self._point = (rule.gradient_point if self._exchanges else rule.local_gradient_point)(self._step())
-        self._has_begun, self._has_observed = True, False
-
-    @torch.no_grad()
-    def _update(self, local_step: Callable[[], Any], **more: Any) -> None:
         def checked_step() -> None:
             local_step()
             self._refuse_divergence(self._nodes.tensors.x, "weights")
 
-        if self._exchanges:
-            self._algorithm.update(self._step(checked_step, **more))
-            self._mix_buffers()
+        if self._ends_round:
+            rule.algorithm.update(rule.step(checked_step, **more))
+            rule.mix_buffers()
         else:
-            self._algorithm.local_update(self._step(checked_step, **more))
+            rule.algorithm.local_update(rule.step(checked_step, **more))
         self._position.steps += 1
-        self._point, self._has_begun = None, False
+        self._point, self._has_begun_step = None, False
         self._nodes.accept_weights()
 
+    def _settings_by_node(self, optimizer: Optimizer) -> list[list[dict[str, Any]]] | None:
+        """Each node's parameter groups, where a hook has set them apart."""
+        if self._nodes.attributes.agree_on(optimizer.param_groups):
+            return None
+        self._nodes.accept_weights()
+        return self._nodes.each(lambda _: [dict(group) for group in optimizer.param_groups], "optimizer_step")
+
+    def _finish_own_step(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
+        """For a rule that has moved the weights by its own arithmetic."""
+        # With no gradients on show this moves nothing, and tells the schedulers that a step was taken.
+        optimizer.step(**kwargs)
+        self._refuse_divergence(self._nodes.tensors.x, "weights")
+
+    # 5. The batch is done
+
+    def end_batch(self, batch_index: int) -> None:
+        self._position.batches += 1
+        self._position.batch = batch_index + 1
+        self._nodes.checks.end_batch()
+        self.is_mid_step = False
+
+    # Where the round stands
+
     @property
-    def begins_round(self) -> bool:
+    def is_at_start(self) -> bool:
         """Whether the next batch is the first of a round, with no gradients accumulated."""
-        is_first = self._position.steps % self._settings.local_steps == 0
-        return is_first and not self._has_begun and not any(map(any, self._nodes.tensors.has_grad))
+        return self._position.steps % self._local_steps == 0 and not (self._has_begun_step or self._has_gradients)
 
     @property
-    def _exchanges(self) -> bool:
-        return (self._position.steps + 1) % self._settings.local_steps == 0
+    def _ends_round(self) -> bool:
+        return (self._position.steps + 1) % self._local_steps == 0
 
-    def _step(self, local_step: Callable[[], None] | None = None, **more: Any) -> Step:
-        tensors, groups = self._nodes.tensors, self._columns.groups()
-        return Step(
-            index=self._position.steps,
-            x=tensors.x,
-            grad=tensors.grad,
-            # Some optimizers choose their own rate, and say None.
-            lr=groups.spread([float(group.get("lr") or 0) for group in groups.settings], like=tensors.x),
-            local_step=local_step or _no_local_step,
-            links=self.links,
-            state=self._rule.per_node,
-            link_state=self._rule.per_link,
-            shared=self._rule.shared,
-            buffers={name: tensors.stacks[name][:-1] for name in self._statistics},
-            parameter_groups=groups,
-            **more,
-        )
-
-    def _drop_gradients(self, slots: list[int]) -> None:
-        for slot in slots:
-            flags = self._nodes.tensors.has_grad[slot]
-            flags[:] = [False] * len(flags)
-
-    def _check_gradients(self) -> None:
-        tensors = self._nodes.tensors
-        tensors.zero_missing_gradients()
-        self._refuse_divergence(tensors.grad, "gradient")
-        if not self._has_observed:
-            self.skew.observe(self._position.steps, tensors.grad)
-            self._has_observed = True
-
-    def _mix_buffers(self) -> None:
-        stacks = [self._nodes.tensors.stacks[name][:-1] for name in self._mixed_buffers]
-        if stacks:
-            sizes = [stack.shape[1:].numel() for stack in stacks]
-            mixed = self._algorithm.mix_buffers(
-                self._step(),
-                torch.cat([stack.reshape(len(stack), size) for stack, size in zip(stacks, sizes, strict=True)], dim=1),
-            )
-            for stack, part in zip(stacks, mixed.split(sizes, dim=1), strict=True):
-                stack.copy_(part.view(stack.shape))
+    @property
+    def _has_gradients(self) -> bool:
+        return not self._learner.is_manual and any(map(any, self._nodes.tensors.has_grad))
 
     def _refuse_divergence(self, rows: Tensor, what: str) -> None:
         """At once on a CPU. A GPU's flags are read when the batch ends, which is before any checkpoint."""
@@ -240,13 +216,3 @@ class Updater:
             )
 
         self._nodes.checks.require(finite.all(), refuse)
-
-    def _refuse_new_parameters(self) -> None:
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        known = {id(parameter) for parameter in self._nodes.tensors.trained.values()}
-        if any(each.requires_grad and id(each) not in known for group in groups for each in group["params"]):
-            raise UsageError("A parameter was unfrozen or added during a gossip run. Run one `fit` per phase instead.")
-
-
-def _no_local_step() -> None:
-    raise RuntimeError("An update rule may call step.local_step() only in update().")

@@ -12,11 +12,13 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from litflock.common.checkpoints import on_cpu
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.traffic import Traffic
-from litflock.strategies.gossip.site.attributes.swapping import NodeAttributes, OwnAttributes, Table
+from litflock.strategies.gossip.site.attributes.swapping import NodeAttributes, Table
+from litflock.strategies.gossip.site.columns import Columns
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.logbook import Logbook
-from litflock.strategies.gossip.site.optimizers import NodeOptimizers
+from litflock.strategies.gossip.site.optimizers import NodeOptimizers, parameters_of
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 AVERAGE_NODE = -1
@@ -24,11 +26,6 @@ AVERAGE_NODE = -1
 NodeState = dict[str, Any]
 #: How much of a node to export: its model, that and what the rule remembers, or all that a resume needs.
 Extent = Literal["weights", "rule", "all"]
-_KEPT_AWAY = {
-    "weights": ("bytes_sent",),
-    "rule": ("bytes_sent", "rule_state", "link_state"),
-    "all": ("bytes_sent", "rule_state", "link_state", "optimizers"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,29 +76,24 @@ class RuleState:
 
 
 class NodeStore:
-    """Slots 0 to `count - 1` are nodes of this process, and slot `count` is the average model.
+    """Slots 0 to `count - 1` are the nodes `seated`, and slot `count` is the average model. A real site seats one."""
 
-    Where only a sample of the nodes trains in a round, only those have slots. The others are away: their model is the
-    average, and the store keeps just what else they remember, which may be nothing.
-    """
+    optimizers_class = NodeOptimizers
 
-    def __init__(self, owners: Owners, peers: Peers, is_sampled: bool = False) -> None:
-        self._owners, self._peers, self.is_sampled = owners, peers, is_sampled
+    def __init__(self, owners: Owners, channel: Channel, seated: Sequence[int]) -> None:
+        self._owners = owners
+        self.channel = channel
         #: Each slot's node.
-        self.numbers = [*(peers.held[:1] if is_sampled else peers.held), AVERAGE_NODE]
-        self.count = len(self.numbers) - 1
+        self.numbers = [*seated, AVERAGE_NODE]
+        self.count = len(seated)
         #: Whether a node's optimizer state lasts from one of its rounds to the next.
         self.keeps_optimizer_state = True
         #: Called whenever other nodes have taken the slots.
         self.on_seating: Callable[[], None] = lambda: None
-        self._away: dict[int, NodeState] = {}
-        self._away_attributes: dict[int, OwnAttributes | None] = {}
-        #: Nodes that have a slot only to be evaluated or looked at.
-        self._guests: set[int] = set()
-        groups = [group for optimizer in owners.optimizers for group in optimizer.param_groups]
-        trained = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
-        self.tensors = NodeTensors(owners.networks, trained, self.count, stages_first=len(peers.ranks) > peers.size)
-        self.optimizers = NodeOptimizers(owners.optimizers, self.tensors)
+        layout = Layout(owners.networks, [each for each in parameters_of(owners.optimizers) if each.requires_grad])
+        self.tensors = NodeTensors(layout, self.count, stages_first=len(channel.ranks) > channel.size)
+        self.optimizers = self.optimizers_class(owners.optimizers, self.tensors)
+        self.columns = Columns(owners.networks[""], owners.optimizers, self.tensors)
         self.rule = RuleState()
         #: How much each node of the job counts in the average model, unless they count equally.
         self.weights: Sequence[float] | None = None
@@ -131,19 +123,15 @@ class NodeStore:
     def reset_attributes(self) -> None:
         self._attributes = None
 
-    def shares(self, peers: Peers) -> list[float] | None:
-        """How much each slot counts in an average over `peers`: the whole job, or this process alone."""
-        if self.weights is None and not (self.is_sampled or peers.may_lose_processes):
+    def slot_weights(self) -> list[float] | None:
+        """How much each slot counts in the average model. None where every node of the job is there and counts as 1."""
+        if self.weights is None and not self.channel.may_lose_processes:
             return None
-        own = [0 if n in self._guests else self.weights[n] if self.weights else 1 for n in self.numbers[:-1]]
-        total = sum(peers.all_gather(sum(own)))
-        return [weight / total for weight in own]
+        return [self.weights[node] if self.weights else 1 for node in self.numbers[:-1]]
 
     def bytes_of_held(self) -> list[int]:
-        """What each node of this process has sent, whether or not it has a slot."""
-        sent = {node: state["bytes_sent"] for node, state in self._away.items()}
-        sent.update(zip(self.numbers, self.bytes_sent.tolist(), strict=False))
-        return [sent.get(node, 0) for node in self._peers.held]
+        """What each node of this process has sent."""
+        return self.bytes_sent.tolist()
 
     def export(self, slot: int, extent: Extent = "all") -> NodeState:
         tensors, rule = self.tensors, self.rule
@@ -165,23 +153,11 @@ class NodeStore:
 
     def export_held(self, extent: Extent) -> dict[int, NodeState]:
         """Every node of this process. One that is away has no tensors."""
-        states = {node: self.export(slot, extent) for slot, node in enumerate(self.numbers[:-1])}
-        states.update({node: self._remembered(states[node]) for node in self._guests})
-        for node in self._peers.held:
-            if node in self._guests or node not in states:
-                state = states.get(node) or self._away.get(node, {})
-                kept = {part: state[part] for part in _KEPT_AWAY[extent] if part in state}
-                states[node] = {
-                    "bytes_sent": 0,
-                    **kept,
-                    **(self._account_of(node) if extent != "weights" else {}),
-                    **({"logged": self.logbook.export(node)} if extent == "all" else {}),
-                }
-        return {node: states[node] for node in self._peers.held}
+        return {node: self.export(slot, extent) for slot, node in enumerate(self.numbers[:-1])}
 
     def adopt(self, slot: int, state: NodeState) -> None:
         """Take whichever parts `state` has. Its optimizers wait for `load_optimizers` and `finish_adoption`."""
-        tensors, rule, device = self.tensors, self.rule, self._peers.device
+        tensors, rule, device = self.tensors, self.rule, self.channel.device
         if "tensors" in state:
             tensors.load(slot, state["tensors"])
         if "rule_state" in state:
@@ -199,8 +175,6 @@ class NodeStore:
 
     def adopt_held(self, states: Mapping[int, NodeState], tensors: bool = True) -> None:
         """Take what `export_held` gave, on this or on any other number of processes."""
-        if self.is_sampled and tensors:
-            self.seat([node for node, state in states.items() if "tensors" in state])
         slots = {node: slot for slot, node in enumerate(self.numbers)}
         for node, state in states.items():
             self.is_adopting |= "logged" in state
@@ -209,61 +183,17 @@ class NodeStore:
                 self.privacy_accounts[node] = state["privacy"]
             if node in slots:
                 self.adopt(slots[node], state if tensors else {**state, "tensors": {}})
-            elif "rule_state" in state:
-                self._away[node] = self._remembered(state)
 
     def adopt_rule_of(self, previous: "NodeStore") -> None:
         """Go on from an earlier `fit` of the same nodes. As in Lightning, the optimizers start afresh."""
         self.adopt_held(previous.export_held("rule"), tensors=False)
         vars(self.traffic).update(vars(previous.traffic))
-        self.rule.adopt_common_part(previous.rule.common_part(), self.count, self._peers.device)
+        self.rule.adopt_common_part(previous.rule.common_part(), self.count, self.channel.device)
 
     def copy_of(self, slot: int, bytes_sent: int) -> NodeState:
         """What a node that comes back takes from this neighbour."""
         state = {part: each for part, each in self.export(slot).items() if part not in ("grad", "has_grad")}
         return {**state, "bytes_sent": bytes_sent, "link_state": {}, "logged": []}
-
-    def regroup(self, living: Sequence[int], neighbours: Mapping[int, int]) -> None:
-        """Leave slots to these nodes only. One that comes back takes its neighbour's state."""
-        for node in set(living) - set(self.numbers):
-            self._away[node] = self.copy_of(self.numbers.index(neighbours[node]), self._away[node]["bytes_sent"])
-        self._seat(living, set(living) & set(self.numbers), set())
-        self.is_sampled = len(living) < len(self._peers.held)
-
-    def seat(self, nodes: Sequence[int], *, as_guests: bool = False) -> None:
-        """Give these nodes the slots, each starting from the average slot.
-
-        With `as_guests`, a round goes on: its nodes stay as they are, and the others do not count in the average.
-        """
-        training = set(self.numbers[:-1]) - self._guests if as_guests else set()
-        # The links stay those of the nodes that train.
-        per_link, self.rule.per_link = self.rule.per_link, {}
-        self._seat(nodes, training, set(nodes) - training if as_guests else set())
-        self.rule.per_link = per_link
-
-    def _seat(self, nodes: Sequence[int], training: set[int], guests: set[int]) -> None:
-        for slot, node in enumerate(self.numbers[:-1]):
-            state = self.export(slot, "all" if node in training or self.keeps_optimizer_state else "rule")
-            self._away[node] = state if node in training else self._remembered(state)
-            self._away_attributes[node] = self.attributes.export(slot)
-        self.count, self.numbers = len(nodes), [*nodes, AVERAGE_NODE]
-        self._guests = guests
-        self.bytes_sent = np.zeros(self.count, dtype=np.int64)
-        self.rule.per_node = {
-            name: rows.new_zeros(self.count, *rows.shape[1:]) for name, rows in self.rule.per_node.items()
-        }
-        in_use = list(self.rule.per_node)
-        self.tensors.resize(self.count)
-        self.optimizers.resize()
-        self.attributes.resize(self.count)
-        for slot, node in enumerate(nodes):
-            self.attributes.adopt(slot, self._away_attributes.pop(node, None))
-            self.adopt(slot, self._away.pop(node, {}))
-            if slot in self._waiting:
-                self.optimizers.load(slot, self._waiting.pop(slot)["optimizers"], settings=False)
-        # A node that was away may remember what the rule has dropped since.
-        self.rule.per_node = {name: self.rule.per_node[name] for name in in_use}
-        self.on_seating()
 
     def load_optimizers(self, common: Sequence[dict[str, Any]]) -> None:
         """Give each adopted node its own optimizer state, or all nodes that of another strategy's checkpoint."""
@@ -282,11 +212,6 @@ class NodeStore:
 
     def _account_of(self, node: int) -> NodeState:
         return {"privacy": self.privacy_accounts[node]} if node in self.privacy_accounts else {}
-
-    def _remembered(self, state: NodeState) -> NodeState:
-        """What a node keeps while it is away."""
-        has_optimizer = self.keeps_optimizer_state and any(each["state"] for each in state.get("optimizers", ()))
-        return on_cpu({part: state[part] for part in _KEPT_AWAY["all" if has_optimizer else "rule"] if part in state})
 
     @contextmanager
     def _showing(self, slot: int) -> Iterator[None]:

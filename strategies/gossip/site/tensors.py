@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.copy_on_write import SharedValue, lazy_copy
-from litflock.strategies.gossip.site.entries import Entry, aligned_stack, entries_of, is_aligned, same_bits
+from litflock.strategies.gossip.site.entries import Entry, aligned_stack, is_aligned, same_bits
+from litflock.strategies.gossip.site.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,11 @@ class NodeTensors:
     that saving one of them does not write every node to the file.
     """
 
-    def __init__(
-        self, roots: Mapping[str, nn.Module], trained: Collection[Tensor], count: int, stages_first: bool = True
-    ) -> None:
-        self.count, self._stages_first = count, stages_first
-        entries: dict[int, Entry] = {}
-        #: Every name of a tensor, to its first name. They differ for tied weights.
-        self.aliases: dict[str, str] = {}
-        for prefix, root in roots.items():
-            for entry in entries_of(root, prefix):
-                self.aliases[entry.name] = entries.setdefault(id(entry.tensor), entry).name
-        trained_ids = {id(parameter) for parameter in trained}
-        self._trained = [entry for key, entry in entries.items() if key in trained_ids]
-        self._kept = {entry.name: entry for key, entry in entries.items() if key not in trained_ids}
-        self.trained = {entry.name: entry.tensor for entry in self._trained}
-        self.frozen = {name: entry.tensor for name, entry in self._kept.items() if entry.is_parameter}
-        self.buffer_names = [name for name in self._kept if name not in self.frozen]
-        self.unsaved = unsaved_buffers(roots)
-
+    def __init__(self, layout: Layout, count: int, stages_first: bool = True) -> None:
+        self.layout = layout
+        self.count = count
+        self._stages_first = stages_first
+        self._trained, self._kept = _entries_of(layout)
         #: The tensors that are held once.
         self.shared = {name: entry.tensor for name, entry in self._kept.items() if entry.may_be_constant}
         self._values: dict[str, SharedValue] = {}
@@ -203,6 +191,14 @@ class NodeTensors:
         self._own = {name: aligned_stack(stack[-1:], count + 1) for name, stack in self._own.items()}
         self._allocate(self._flat[-1])
 
+    def change_layout(self, layout: Layout) -> None:
+        """Between steps, with no gradients held. Every slot keeps its values."""
+        self.keep_per_node(layout.exchanged)
+        self.layout, stacks, rows = layout, self.stacks, self.count + 1
+        self._trained, self._kept = _entries_of(layout)
+        self._own = {name: aligned_stack(stacks[name], rows) for name in self._kept if name not in self.shared}
+        self._allocate(torch.cat([stacks[name].reshape(rows, -1) for name in layout.exchanged], dim=1))
+
     def distances(self) -> list[float]:
         """Each node's distance from the average slot."""
         return torch.linalg.vector_norm(self.x - self._flat[-1], dim=1).tolist()
@@ -218,7 +214,7 @@ class NodeTensors:
 
     def add_gradients(self, slots: range, gradients: Mapping[str, Tensor | None], skip: Collection[int] = ()) -> None:
         """Add gradients of shape [slots, ...], by parameter name. The rows of slots in `skip` are zero."""
-        for index, name in enumerate(self.trained):
+        for index, name in enumerate(self.layout.exchanged):
             if (gradient := gradients.get(name)) is None:
                 continue
             target = self.grad_stacks[name][slots.start : slots.stop]
@@ -261,7 +257,7 @@ class NodeTensors:
 
     def _allocate(self, weights: Tensor) -> None:
         with torch.inference_mode(False):
-            self._flat = weights.repeat(self.count + 1, 1)
+            self._flat = weights.expand(self.count + 1, -1).clone(memory_format=torch.contiguous_format)
             self.grad = torch.zeros_like(self._flat[:-1])
         self.set_has_grad(False)
         self._index()
@@ -313,7 +309,7 @@ class NodeTensors:
     def _is_staged(self, entry: Entry, row: Tensor, slot: int) -> bool:
         if slot == self.count or (row.is_cuda and isinstance(entry.owner, nn.RNNBase) and entry.is_parameter):
             return True
-        return entry.name in self.trained and ((slot == 0 and self._stages_first) or not is_aligned(row))
+        return entry.name in self.layout.exchanged and ((slot == 0 and self._stages_first) or not is_aligned(row))
 
     def _staging_memory(self, entry: Entry) -> Tensor:
         plain = self._plain[entry.name]
@@ -369,10 +365,10 @@ class NodeTensors:
         self._index()
 
 
-def unsaved_buffers(roots: Mapping[str, nn.Module]) -> set[str]:
-    """Those that no `state_dict` has. They are no part of the model and may be a memory bank, so none is sent."""
-    entries = (entry for prefix, root in roots.items() for entry in entries_of(root, prefix))
-    return {entry.name for entry in entries if entry.key in entry.owner._non_persistent_buffers_set}
+def _entries_of(layout: Layout) -> tuple[list[Entry], dict[str, Entry]]:
+    """Those in the flat buffer, and the others."""
+    kept = {name: entry for name, entry in layout.entries.items() if name not in layout.exchanged}
+    return [layout.entries[name] for name in layout.exchanged], kept
 
 
 def _of_same_shape(entry: Entry, current: Tensor | None, before: Tensor) -> Tensor:

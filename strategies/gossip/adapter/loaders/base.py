@@ -15,9 +15,8 @@ from litflock.common.batches import NodeBatches
 from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.loaders.private import PrivateSampling
-from litflock.strategies.gossip.net.group.end import Peers
-from litflock.strategies.gossip.net.presence import Participation
-from litflock.strategies.gossip.simulation.faults import Absences
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.presence import Presence
 from litflock.strategies.gossip.site.store import AVERAGE_NODE
 from litflock.strategies.gossip.site.streams import Position, borrowed_generators, node_seed, seed_generators
 
@@ -33,10 +32,9 @@ class Readers:
     """The nodes that a loader serves, and where their run stands."""
 
     trainer: Trainer
-    peers: Peers
+    channel: Channel
     position: Position
-    participation: Participation | None
-    absences: Absences | None
+    presence: Presence
     #: Whether the user has told the Trainer that each process's loader is its own share already.
     is_split_by_process: bool
     #: On a resume, each training loader's state. They are built before Lightning would hand it to them.
@@ -44,7 +42,7 @@ class Readers:
 
     @property
     def nodes(self) -> int:
-        return len(self.peers.ranks)
+        return len(self.channel.ranks)
 
     def seed(self, node: int, purpose: str, moment: object) -> int:
         return node_seed(self.position.seed, node, purpose, moment)
@@ -71,7 +69,7 @@ class NodeLoader:
 
     def __init__(self, loader: Any, shards: list[Any] | None, readers: Readers) -> None:
         self.original, self._shards, self._readers = loader, shards, readers
-        self._position, self._held, self._nodes = readers.position, readers.peers.held, readers.nodes
+        self._position, self._held, self._nodes = readers.position, readers.channel.held, readers.nodes
         self._restored = readers.saved_states.pop(0) if readers.saved_states else {}
         self._steps = self._count_steps()
         sizes: list[Any] = [None] if shards is None else list(map(sized_len, shards))
@@ -130,18 +128,13 @@ class NodeLoader:
 
     def _trainees(self, done: int, start: int) -> Callable[[int], list[int]]:
         """The nodes of this process that train on each of this pass's batches."""
-        if (participation := self._readers.participation or self._readers.absences) is None:
+        steps, trainer, presence = self._position.steps, self._readers.trainer, self._readers.presence
+        if not presence.leaves_out_nodes:
             return lambda _: self._held
-        steps, trainer, peers = self._position.steps, self._readers.trainer, self._readers.peers
-        length = participation.local_steps
-
-        @cache
-        def in_round(index: int) -> list[int]:
-            return [node for node in participation.at(index * length) if peers.ranks[node] == peers.rank]
 
         def trainees(batch: int) -> list[int]:
             accumulated = trainer.accumulate_grad_batches
-            return in_round((steps + (done + batch - start) // accumulated - done // accumulated) // length)
+            return presence.held_at(steps + (done + batch - start) // accumulated - done // accumulated)
 
         return trainees
 

@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from litflock.strategies.gossip.adapter.loaders.base import Readers
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.sameness import all_hold
 from litflock.strategies.gossip.site.streams import borrowed_generators, seed_generators
 
@@ -38,13 +38,13 @@ def replicas_of(sampler: Any) -> int:
     return 1
 
 
-def draws_of_all_ranks(sampler: Any, peers: Peers) -> list[Any]:
+def draws_of_all_ranks(sampler: Any, channel: Channel) -> list[Any]:
     """What the sampler draws on each of its ranks, in turns. Every process must call it."""
     replicas = replicas_of(sampler)
     if replicas == 1:
         return list(sampler)
-    if replicas == peers.size:
-        by_rank = peers.all_gather(list(sampler))
+    if replicas == channel.size:
+        by_rank = channel.all_gather("setup", list(sampler))
     else:
         by_rank = [list(_as_rank(sampler, rank)) for rank in range(replicas)]
     if all(repr(draws) == repr(by_rank[0]) for draws in by_rank):
@@ -59,14 +59,14 @@ def interleaved(parts: Iterable[Iterable[Any]]) -> Iterator[Any]:
     return (each for turn in itertools.zip_longest(*parts, fillvalue=_END) for each in turn if each is not _END)
 
 
-def differs_by_process(content: Any, peers: Peers) -> bool:
+def differs_by_process(content: Any, channel: Channel) -> bool:
     """Whether the processes have read different things. Nothing more than that leaves them. All must call it."""
-    return peers.size > 1 and not all_hold(_digest(content), peers)
+    return channel.size > 1 and not all_hold(_digest(content), channel)
 
 
 def is_own_set(loader: Any, readers: Readers) -> bool:
     """Whether the processes' indexed loaders have different data sets, going by their lengths and a few samples."""
-    if readers.peers.size == 1:
+    if readers.channel.size == 1:
         return False
     dataset, size = loader.dataset, sized_len(loader.dataset)
     # Only these samplers say that the keys are positions.
@@ -79,8 +79,8 @@ def is_own_set(loader: Any, readers: Readers) -> bool:
             return _digest([dataset[index] for index in (0, size // 2, size - 1)] if size and has_positions else [])
 
     # Where augmentation has a generator of its own, samples tell nothing.
-    is_steady = all(readers.peers.all_gather((digest := samples()) == samples()))
-    return differs_by_process([size, digest if is_steady else None], readers.peers)
+    is_steady = all(readers.channel.all_gather("setup", (digest := samples()) == samples()))
+    return differs_by_process([size, digest if is_steady else None], readers.channel)
 
 
 def _digest(content: Any) -> bytes:

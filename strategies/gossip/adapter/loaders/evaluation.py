@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from lightning.fabric.utilities.data import sized_len
 from lightning_utilities import apply_to_collection
 from torch.utils.data import (
@@ -34,7 +33,7 @@ from litflock.strategies.gossip.adapter.loaders.by_process import (
     is_plain_distributed,
     replicas_of,
 )
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 
 # Every site's loader is open at once, so they read in the main process.
 _NO_WORKERS = {
@@ -45,22 +44,22 @@ _NO_WORKERS = {
 
 def evaluation_loader(loader: Any, readers: Readers) -> Any:
     """Most loaders stay as they are."""
-    loader, peers = loader.original if isinstance(loader, _Wrapper) else loader, readers.peers
+    loader, channel = loader.original if isinstance(loader, _Wrapper) else loader, readers.channel
     if (shards := shards_of(loader)) is not None and len(shards) == readers.nodes:
         if not isinstance(loader, DataLoader) or loader.batch_size is None:
             raise UsageError("Evaluation data that is split by node needs a plain DataLoader with a `batch_size`.")
-        own = [shards[node] for node in peers.held]
-        pooled = _with_all_samples(loader, peers) if peers.size == 1 else loader_of_shard(loader, _joined(own))
-        return _PerSite(loader, pooled, own, is_per_process=peers.size > 1)
+        own = [shards[node] for node in channel.held]
+        pooled = _with_all_samples(loader, channel) if channel.size == 1 else loader_of_shard(loader, _joined(own))
+        return _PerSite(loader, pooled, own, is_per_process=channel.size > 1)
     if is_indexed(loader):
         if not is_own_set(loader, readers):
-            return _with_all_samples(loader, peers)
+            return _with_all_samples(loader, channel)
         # Another host's draws say nothing of this set.
-        return _Wrapper(loader, _with_all_samples(loader, Peers(0, np.zeros(1, dtype=np.int64), peers.device)))
-    if peers.size == 1 or isinstance(loader, Iterator):
+        return _Wrapper(loader, _with_all_samples(loader, Channel.alone(1, channel.device)))
+    if channel.size == 1 or isinstance(loader, Iterator):
         return loader
     first = list(itertools.islice(readers.seeded(loader, ALL_NODES, "evaluation"), 1))
-    return _Wrapper(loader, loader) if differs_by_process([sized_len(loader), first], peers) else loader
+    return _Wrapper(loader, loader) if differs_by_process([sized_len(loader), first], channel) else loader
 
 
 def is_per_site(loaders: Any) -> bool:
@@ -115,7 +114,7 @@ def _joined(shards: list[Any]) -> Any:
     return ChainDataset(shards) if isinstance(shards[0], IterableDataset) else ConcatDataset(shards)
 
 
-def _with_all_samples(loader: DataLoader[Any], peers: Peers) -> DataLoader[Any]:
+def _with_all_samples(loader: DataLoader[Any], channel: Channel) -> DataLoader[Any]:
     """A sampler that was written for DDP would score each process's nodes on another part of the set."""
     has_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
     sampler: Any = loader.batch_sampler if has_batch_sampler else loader.sampler
@@ -123,9 +122,9 @@ def _with_all_samples(loader: DataLoader[Any], peers: Peers) -> DataLoader[Any]:
         return loader
     settings = {"collate_fn": loader.collate_fn, **worker_settings(loader)}
     if has_batch_sampler:
-        return DataLoader(loader.dataset, batch_sampler=draws_of_all_ranks(sampler, peers), **settings)
+        return DataLoader(loader.dataset, batch_sampler=draws_of_all_ranks(sampler, channel), **settings)
     if not is_plain_distributed(sampler):
-        sampler = draws_of_all_ranks(sampler, peers)
+        sampler = draws_of_all_ranks(sampler, channel)
     elif sampler.shuffle:
         sampler = DistributedSampler(loader.dataset, 1, 0, seed=sampler.seed)
     else:

@@ -61,7 +61,7 @@ class IndexedLoader(NodeLoader):
         return max(map(len, self._shards))
 
     def _count_draws(self) -> int:
-        readers, sampler, peers = self._readers, self._sampler, self._readers.peers
+        readers, sampler, channel = self._readers, self._sampler, self._readers.channel
         # On one host, sets of one length are taken for one set, as DDP takes them.
         if (readers.is_split_by_process or readers.trainer.num_nodes > 1) and is_own_set(self.original, readers):
             _refuse_own_sets()
@@ -71,7 +71,7 @@ class IndexedLoader(NodeLoader):
             raise UsageError(f"{type(sampler).__name__} has no length, so it cannot be split. Give it `__len__`.")
         elif replicas_of(sampler) > 1:
             total = len(self._draw(0))
-        if len(set(peers.all_gather(total))) > 1:
+        if len(set(channel.all_gather("setup", total))) > 1:
             _refuse_own_sets()
         if total < self._nodes:
             what = "batches" if self._own_batches else "samples"
@@ -173,13 +173,13 @@ class IndexedLoader(NodeLoader):
                 part.generator.manual_seed(seed)  # type: ignore[union-attr]
         with borrowed_generators():
             seed_generators(seed)
-            self._drawn = epoch, draws_of_all_ranks(sampler, self._readers.peers)
+            self._drawn = epoch, draws_of_all_ranks(sampler, self._readers.channel)
         return self._drawn[1]
 
     def _refuse_hidden_shares(self, drawn: list[Any]) -> None:
         """A sampler may ask for its rank without saying so, and then no two processes draw the same sample."""
         indices = itertools.chain.from_iterable(drawn) if self.original.batch_sampler is self._sampler else drawn
-        by_rank = self._readers.peers.all_gather(set(map(repr, indices)))
+        by_rank = self._readers.channel.all_gather("setup", set(map(repr, indices)))
         distinct = len(set().union(*by_rank))
         if len(by_rank) > 1 and distinct == sum(map(len, by_rank)) >= max(_ENOUGH_DRAWS, len(self.dataset) // 2):
             raise UnsupportedError(

@@ -24,16 +24,16 @@ class DealtStream(NodeLoader):
     """
 
     def _count_steps(self) -> int | None:
-        peers, total = self._readers.peers, sized_len(self.original)
-        self._is_own: bool | None = False if peers.size == 1 else None
+        channel, total = self._readers.channel, sized_len(self.original)
+        self._is_own: bool | None = False if channel.size == 1 else None
         #: What a loader with a state of its own said after each of the latest steps, by epoch and steps done.
         self._states: dict[tuple[int, int], Any] = {}
         if total is None:
             return None
         if self._is_own is None:
-            self._is_own = differs_by_process(self._take(self._stream(0), 1), peers)
+            self._is_own = differs_by_process(self._take(self._stream(0), 1), channel)
         if self._is_own:
-            return max(peers.all_gather(-(-total // len(self._held))))
+            return max(channel.all_gather("setup", -(-total // len(self._held))))
         if total < self._nodes:
             raise UsageError(f"{total} batches are too few for {self._nodes} nodes. Use fewer nodes or more data.")
         return total // self._nodes
@@ -48,7 +48,7 @@ class DealtStream(NodeLoader):
         stream = self._stream(epoch, first * self._nodes)
         if self._is_own is None:
             head = self._take(stream, 1)
-            self._is_own = differs_by_process(head, self._readers.peers)
+            self._is_own = differs_by_process(head, self._readers.channel)
             stream = itertools.chain(head, stream)
         rounds = self._own_rounds(stream, epoch) if self._is_own else self._common_rounds(stream, epoch, first)
         for step, batches in enumerate(rounds, first):
@@ -73,11 +73,11 @@ class DealtStream(NodeLoader):
     def _own_rounds(self, stream: Iterator[Any], epoch: int) -> Iterator[Any]:
         """A stream that ends before another starts over. Without lengths, the processes have to ask each other."""
         again = endless_laps(
-            lambda lap: self._stream(f"{epoch}/{lap}"), f"Rank {self._readers.peers.rank}'s stream is empty."
+            lambda lap: self._stream(f"{epoch}/{lap}"), f"Rank {self._readers.channel.rank}'s stream is empty."
         )
         for _ in itertools.count() if self._steps is None else range(self._steps):
             batches = self._take(stream, len(self._held))
-            if self._steps is None and not any(self._readers.peers.all_gather(bool(batches))):
+            if self._steps is None and not any(self._readers.channel.all_gather("control", bool(batches))):
                 return
             yield dict(zip(self._held, itertools.chain(batches, again), strict=False))
 

@@ -6,7 +6,7 @@ from typing import Any
 from litflock.strategies.gossip.adapter.loaders.base import NodeLoader
 from litflock.strategies.gossip.adapter.privacy.histories import History, as_one_run, extended, steps_in, worst_of
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import accountant_of
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.site.attributes.sharing import shared
 
 #: Plain values: the `node` whose it is, its sampling `rate`, one of `histories` for each accountant, and the adaptive
@@ -21,7 +21,7 @@ class Accounts:
     nodes draw from the same records, each account counts the steps of all nodes.
     """
 
-    def __init__(self, run: TrainingRun, loader: NodeLoader) -> None:
+    def __init__(self, run: Run, loader: NodeLoader) -> None:
         self._run, self._loader, self._by_node = run, loader, run.nodes.privacy_accounts
         followed = {id(each): each for each in map(accountant_of, run.trainer.optimizers) if each is not None}
         self._accountants = [shared(each) for each in followed.values()]
@@ -43,7 +43,7 @@ class Accounts:
         earlier = [[tuple(run) for run in each.history] for each in self._accountants]
         # Final rounds reset the position's steps, and a new Trainer starts its own from 0.
         steps = max(position.steps, trainer.global_step, -(-position.batches // trainer.accumulate_grad_batches))
-        for node in self._run.peers.held:
+        for node in self._run.channel.held:
             found = self._by_node.get(node)
             if found is not None and len(found["histories"]) != len(earlier):
                 found = None
@@ -86,14 +86,14 @@ class Accounts:
     def gather(self) -> None:
         """Learn what the other processes' nodes have spent. Every process must call it."""
         self.open()
-        parts = self._run.peers.all_gather([self._by_node[node] for node in self._run.peers.held])
+        parts = self._run.channel.all_gather("logs", [self._by_node[node] for node in self._run.channel.held])
         self._others, self._worst = {account["node"]: account for part in parts for account in part}, None
 
     def worst(self) -> list[History]:
         if self._worst is None:
             known = {**self._others, **self._by_node}
             accounts = list(known.values())
-            if unknown := [node for node in range(len(self._run.peers.ranks)) if node not in known]:
+            if unknown := [node for node in range(len(self._run.channel.ranks)) if node not in known]:
                 like = max(accounts, key=lambda account: sum(map(steps_in, account["histories"])))
                 accounts.append(self._bound(max(unknown, key=self.rate), like, self._run.position.steps))
             by_accountant = zip(*(account["histories"] for account in accounts), strict=True)
@@ -116,6 +116,6 @@ class Accounts:
             for their_noise, their_rate, count in theirs:
                 own_rate = max(least_rate, rate * (their_rate / like["rate"]))
                 history[-1:] = extended(history[-1:], min(noise, their_noise), own_rate, count)
-            total = steps * (len(self._run.peers.ranks) if self._loader.is_pooled else 1)
+            total = steps * (len(self._run.channel.ranks) if self._loader.is_pooled else 1)
             histories.append(extended(history, noise, least_rate, total - steps_in(history)))
         return {**self._account(node, histories), "bounds": like["bounds"]}

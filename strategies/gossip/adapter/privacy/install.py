@@ -21,15 +21,16 @@ from litflock.strategies.gossip.adapter.privacy.opacus_parts import (
     planned_rate_of,
 )
 from litflock.strategies.gossip.adapter.privacy.turns import PrivateTurns
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.attributes.sharing import shared
 
 _NOT_FUSED = "Opacus must see each node alone"
 
 
-def install_privacy(run: TrainingRun, stack: ExitStack) -> list[PortableCallback]:
+def install_privacy(fit: Fit, stack: ExitStack) -> list[PortableCallback]:
     """Until `stack` closes, let each DPOptimizer work per node. Returns the callbacks that this needs."""
+    run = fit.run
     trainer, module = run.trainer, run.trainer.lightning_module
     private = {index: each for index, each in enumerate(trainer.optimizers) if opacus_classes(each)}
     if not (private and (loaders := training_loaders(trainer))):
@@ -39,18 +40,18 @@ def install_privacy(run: TrainingRun, stack: ExitStack) -> list[PortableCallback
     sampling = loader.private_sampling = PrivateSampling(secret=secret, is_poisson=asks_for_poisson_sampling(module))
     accounts = Accounts(run, loader)
     run.nodes.exports_gradients = False
-    if run.settings.fuse:
+    if run.options.process.fuse:
         raise UnsupportedError(f"The nodes cannot be fused, because {_NOT_FUSED}. Use fuse='auto'.")
     run.nodes.not_fused.update(dict.fromkeys(("training_step", "validation_step"), _NOT_FUSED))
     # For good, since `map_nodes` takes turns after the run.
     vars(run.nodes)["each"] = PrivateTurns(run, sampling, accounts)
     stack.callback(accounts.show)
     for index in private:
-        mechanism = Mechanism(run, index, loader, sampling, accounts)
+        mechanism = Mechanism(fit, index, loader, sampling, accounts)
         optimizer = mechanism.optimizer
         _warn_of_small_nodes(optimizer, loader, accounts)
         if module.automatic_optimization:
-            run.updater.make_private = mechanism.release_all
+            fit.learner.make_private = mechanism.release_all
             stack.enter_context(replaced(optimizer, "pre_step", lambda closure=None: True))
             # Lightning's call comes between the nodes' backward passes and their steps.
             stack.enter_context(replaced(optimizer, "zero_grad", optimizer.original_optimizer.zero_grad))

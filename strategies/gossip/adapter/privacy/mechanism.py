@@ -16,7 +16,7 @@ from litflock.strategies.gossip.adapter.loaders.private import PrivateSampling
 from litflock.strategies.gossip.adapter.privacy.accounts import Accounts
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import adapts_its_bound, clips_in_backward
 from litflock.strategies.gossip.adapter.privacy.refusals import SKIPS_STEPS
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.errors import UnsupportedError
 
 #: Where the Mersenne Twister's 624 words lie in the state of a CPU generator, at 8 bytes each.
@@ -26,9 +26,8 @@ _TWISTER_WORDS = slice(24, 24 + 624 * 8)
 class Mechanism:
     """Stands in for one DPOptimizer's `pre_step`."""
 
-    def __init__(
-        self, run: TrainingRun, index: int, loader: NodeLoader, sampling: PrivateSampling, accounts: Accounts
-    ) -> None:
+    def __init__(self, fit: Fit, index: int, loader: NodeLoader, sampling: PrivateSampling, accounts: Accounts) -> None:
+        run, self._attendance = fit.run, fit.attendance
         self._run, self._index, self._loader, self._sampling, self._accounts = run, index, loader, sampling, accounts
         optimizer: Any = run.trainer.optimizers[index]
         self.optimizer, self._pre_step = optimizer, optimizer.pre_step
@@ -101,10 +100,7 @@ class Mechanism:
 
     def _charge_pool(self, batches: int) -> None:
         """Any record may be in the batch of each node that trains now, on whichever process."""
-        run = self._run
-        present = len(run.attendance.living if run.attendance else run.peers.ranks)
-        training = run.participation.count if run.participation else present
-        self._accounts.charge(run.peers.held, self.optimizer, batches, training)
+        self._accounts.charge(self._run.channel.held, self.optimizer, batches, len(self._attendance.present))
 
     def _expected_size(self, node: int) -> float | None:
         """Opacus has worked its own out from all nodes' records and one node's steps."""

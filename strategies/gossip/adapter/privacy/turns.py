@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter.loaders.private import PrivateSampling
 from litflock.strategies.gossip.adapter.privacy.accounts import Accounts
-from litflock.strategies.gossip.adapter.training import TrainingRun
+from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.entries import same_bits
 from litflock.strategies.gossip.site.streams import seed_generators
@@ -18,13 +18,13 @@ from litflock.strategies.gossip.site.streams import seed_generators
 class PrivateTurns:
     """Stands in for `Nodes.each`. A turn shows the node's account, and may write no tensor that bypasses the noise."""
 
-    def __init__(self, run: TrainingRun, sampling: PrivateSampling, accounts: Accounts) -> None:
+    def __init__(self, run: Run, sampling: PrivateSampling, accounts: Accounts) -> None:
         self._run, self._each, self._sampling, self._accounts = run, run.nodes.each, sampling, accounts
         callbacks, tensors = run.trainer.callbacks, run.nodes.tensors  # type: ignore[attr-defined]
         # What these hold follows from the weights alone.
         averages = tuple(f"[{each.state_key}/" for each in callbacks if is_instance(each, WeightAveraging))
-        self._buffers = [name for name in tensors.buffer_names if not name.startswith(averages)]
-        self._untrained = [*self._buffers, *tensors.frozen]
+        self._buffers = [name for name in tensors.layout.buffers if not name.startswith(averages)]
+        self._untrained = [*self._buffers, *tensors.layout.frozen]
 
     def __call__(self, call: Callable[[int], Any], purpose: str, **options: Any) -> list[Any]:
         run, accounts = self._run, self._accounts
@@ -36,7 +36,7 @@ class PrivateTurns:
             accounts.show(node)
             if purpose in ("training_step", "transfer") and run.trainer.training:
                 # With known dropout masks, one more record would show in how it shifts those of the others.
-                seed_generators(self._sampling.seed(node, purpose, run.position.batches), run.peers.device)
+                seed_generators(self._sampling.seed(node, purpose, run.position.batches), run.channel.device)
             with self._unwritten(names, slot, purpose) if names and purpose != "map" else nullcontext():
                 return call(slot)
 

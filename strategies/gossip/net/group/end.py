@@ -1,12 +1,11 @@
-"""All traffic between the processes of a gossip run, with a time limit and a named culprit."""
+"""The channel over a process group, with a time limit and a named culprit."""
 
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,51 +13,31 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import override
 
-from litflock.common.messages import all_gather_values, broadcast_value, decode, encode
 from litflock.strategies.gossip.errors import DivergedError, PeerError
+from litflock.strategies.gossip.net.channel import Channel, Exchange, Tag
 from litflock.strategies.gossip.net.group.nccl import NcclTraffic, lasting_gloo_group, new_gloo_group, uses_nccl
 from litflock.strategies.gossip.net.group.watchdog import GRACE_SECONDS, Watchdog
 
-_NODES_NAMED = 8
+# Gloo's tags. They keep a swap apart from a rule's messages that are still under way.
+_POSTS, _SWAPS = 0, 2
 
 
-class Peers:
-    """The processes of one job. With a single process every call is local, and no process group is needed.
-
-    Under NCCL, calls on the card's tensors do not hold the host. Values, barriers and the host's tensors go over Gloo.
-    """
-
-    may_lose_processes = False
+class GroupEnd(Channel):
+    """Under NCCL, calls on the card's tensors do not hold the host. Values and the host's tensors go over Gloo."""
 
     def __init__(self, rank: int, ranks: NDArray[np.int64], device: torch.device) -> None:
-        self.rank, self.device = rank, device
-        #: The rank that holds each node.
-        self.ranks = ranks
-        self.size = int(ranks.max()) + 1
+        super().__init__(rank, ranks, device)
+        self._uses_nccl = uses_nccl(device)
         #: While open: the group for all that lies in the host's memory, and under NCCL the traffic between cards.
         self._group: Any = None
         self._nccl: NcclTraffic | None = None
         self._watchdog: Watchdog | None = None
 
-    @property
-    def held(self) -> list[int]:
-        """The nodes of this process, in the order of their rows."""
-        return self.nodes_of([self.rank])
-
-    def nodes_of(self, ranks: list[int]) -> list[int]:
-        return np.flatnonzero(np.isin(self.ranks, ranks)).tolist()
-
-    @property
-    def is_first(self) -> bool:
-        """Whether this process speaks for the job: it writes the checkpoints, and `gather` ends here."""
-        return self.rank == 0
-
+    @override
     def open(self, timeout: timedelta) -> None:
-        """Start enforcing `timeout`. It gets a group of its own, so that a slow start-up does not count."""
-        if self.size == 1:
-            return
-        hosts, tokens = zip(*self.all_gather((socket.gethostname(), uuid.uuid4().hex)), strict=True)
+        hosts, tokens = zip(*self.all_gather("setup", (socket.gethostname(), uuid.uuid4().hex)), strict=True)
         if self._uses_nccl:
             self._group = new_gloo_group(timeout)
             # The watchdog has to come before NCCL's own time limit.
@@ -70,12 +49,14 @@ class Peers:
         self._watchdog = Watchdog(store, self.rank, names, timeout.total_seconds(), self._nccl)
         self._watchdog.start()
 
+    @override
     def report_failure(self, error: BaseException) -> None:
         if self._watchdog and not isinstance(error, PeerError):
             # An error's text may quote a record or a path, so it stays here.
             details = f": {error}".rstrip(".") if isinstance(error, DivergedError) else ", which its own log explains"
             self._watchdog.report_failure(f"{type(error).__name__}{details}")
 
+    @override
     def close(self) -> None:
         """Under NCCL this raises a `PeerError` if the last messages never arrive, unless the job has failed already."""
         if (watchdog := self._watchdog) is None:
@@ -88,111 +69,72 @@ class Peers:
             dist.destroy_process_group(self._group)
             self._watchdog = self._group = self._nccl = None
 
-    def post(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
-        """Start one message to and from each given rank. Returns the call after which they may be used."""
-        tensors = [*sends.values(), *receives.values()]
+    @override
+    def add_up(self, tag: Tag, tensor: Tensor) -> Tensor:
+        self.sent[tag] += 2 * (self.size - 1) * tensor.nbytes // self.size
+        self._in_place(dist.all_reduce, tensor)
+        return tensor
+
+    @override
+    def copy_from_first(self, tag: Tag, tensor: Tensor) -> Tensor:
+        packed = tensor.contiguous()
+        self.sent[tag] += (self.size - 1) * tensor.nbytes * self.is_first
+        self._in_place(dist.broadcast, packed.view(-1).view(torch.uint8), 0)
+        return tensor.copy_(packed)
+
+    @override
+    def _swap(self, messages: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        others = [rank for rank in self.present if rank != self.rank]
+        lengths = {
+            rank: torch.tensor([len(messages[rank]) if rank in messages else -1], device="cpu") for rank in others
+        }
+        coming = {rank: torch.empty_like(length) for rank, length in lengths.items()}
+        self._post_from_host(lengths, coming, _SWAPS)()
+        inboxes = {rank: torch.empty(int(n), dtype=torch.uint8, device="cpu") for rank, n in coming.items() if n >= 0}
+        self._post_from_host(_not_empty(messages), _not_empty(inboxes), _SWAPS)()
+        return inboxes
+
+    @override
+    def _post(
+        self, sends: Mapping[int, Tensor], inboxes: Mapping[int, Tensor], exchange: Exchange | None
+    ) -> Callable[[], None]:
+        tensors = [*sends.values(), *inboxes.values()]
         if all(tensor.is_cpu for tensor in tensors):
-            return self._post_from_host(sends, receives)
+            return self._post_from_host(sends, inboxes)
         if self._uses_nccl:
-            return self._post_from_card(sends, receives)
-        # Gloo sends and receives only the host's memory.
-        inboxes = {rank: torch.empty_like(tensor, device="cpu") for rank, tensor in receives.items()}
-        delivered = self._post_from_host({rank: tensor.cpu() for rank, tensor in sends.items()}, inboxes)
+            return self._post_from_card(sends, inboxes)
+        # Gloo sends and inboxes only the host's memory.
+        on_host = {rank: torch.empty_like(tensor, device="cpu") for rank, tensor in inboxes.items()}
+        delivered = self._post_from_host({rank: tensor.cpu() for rank, tensor in sends.items()}, on_host)
 
         def wait() -> None:
             delivered()
-            for rank, inbox in inboxes.items():
-                receives[rank].copy_(inbox, non_blocking=self.device.type == "cuda")
+            for rank, message in on_host.items():
+                inboxes[rank].copy_(message, non_blocking=self.device.type == "cuda")
 
         return wait
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """Sum over the processes, in place."""
-        self._on_tensor(dist.all_reduce, tensor)
-        return tensor
-
-    def copy_from_first(self, tensor: Tensor) -> Tensor:
-        """Overwrite `tensor` with rank 0's."""
-        if self.size > 1:
-            packed = tensor.contiguous()
-            self._on_tensor(dist.broadcast, packed.view(-1).view(torch.uint8), 0)
-            tensor.copy_(packed)
-        return tensor
-
-    def barrier(self) -> None:
-        """Hold the host until every process has come here. A sum on the card would hold only its stream."""
-        self.add_up(torch.zeros(1, device="cpu"))
-
-    def broadcast(self, value: Any, source: int = 0) -> Any:
-        """Here and below, a value is tensors and plain values, as `common.messages` takes them."""
-        if self.size == 1:
-            return value
+    def _in_place(self, collective: Callable[..., Any], tensor: Tensor, *args: Any) -> None:
         with self._waiting(None):
-            return broadcast_value(value, source, self._host_group(), self.device)
-
-    def all_gather(self, value: Any) -> list[Any]:
-        if self.size == 1:
-            return [value]
-        with self._waiting(None):
-            return all_gather_values(value, self._host_group(), self.device)
-
-    def deliver(self, values: Mapping[int, Any]) -> dict[int, Any]:
-        """Send each value to its rank alone. Returns what has come here, by sender. Every process must call it."""
-        sends = {rank: encode(value) for rank, value in values.items() if rank != self.rank}
-        sizes = self.all_gather({rank: len(message) for rank, message in sends.items()})
-        inboxes = {
-            sender: torch.empty(by_receiver[self.rank], dtype=torch.uint8, device="cpu")
-            for sender, by_receiver in enumerate(sizes)
-            if self.rank in by_receiver
-        }
-        self._post_from_host(sends, inboxes)()
-        own = {self.rank: values[self.rank]} if self.rank in values else {}
-        return own | {sender: decode(message, self.device) for sender, message in inboxes.items()}
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0, and an empty list elsewhere."""
-        return [each for _, each in sorted(self.deliver({0: value}).items())]
-
-    def by_node(self, values: list[Any], otherwise: Sequence[Any] = ()) -> list[Any]:
-        """From one value per node held to one per node of the job. A node that is away gets `otherwise`'s, or None."""
-        merged = dict(enumerate(otherwise))
-        for part in self.all_gather(dict(zip(self.held, values, strict=True))):
-            merged.update(part)
-        return [merged.get(node) for node in range(len(self.ranks))]
-
-    def guarded(self, collective: Callable[..., Any], *args: Any) -> Any:
-        """Call a collective on the device's tensors that takes `group`, under the time limit."""
-        with self._waiting(None):
-            if self._nccl is None:
-                return collective(*args, group=self._group)
-            result = collective(*args, group=self._nccl.group)
-            self._nccl.follow_stream()
-            return result
-
-    @cached_property
-    def _uses_nccl(self) -> bool:
-        return self.size > 1 and uses_nccl(self.device)
+            if tensor.is_cpu:
+                collective(tensor, *args, group=self._host_group())
+            elif self._nccl is None:
+                collective(tensor, *args, group=self._group)
+            else:
+                collective(tensor, *args, group=self._nccl.group)
+                self._nccl.follow_stream()
 
     def _host_group(self) -> Any:
         return lasting_gloo_group() if self._group is None and self._uses_nccl else self._group
 
-    def _on_host(self, collective: Callable[..., Any], *args: Any) -> None:
-        if self.size > 1:
-            with self._waiting(None):
-                collective(*args, group=self._host_group())
-
-    def _on_tensor(self, collective: Callable[..., Any], tensor: Tensor, *args: Any) -> None:
-        if tensor.is_cpu:
-            self._on_host(collective, tensor, *args)
-        elif self.size > 1:
-            self.guarded(collective, tensor, *args)
-
-    def _post_from_host(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
+    def _post_from_host(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int = _POSTS
+    ) -> Callable[[], None]:
         pending = []
         for call, tensors in (dist.irecv, receives), (dist.isend, sends):
             for rank, tensor in tensors.items():
                 with self._waiting(rank):
-                    pending.append((rank, tensor, call(tensor, rank, self._host_group())))
+                    pending.append((rank, tensor, call(tensor, rank, self._host_group(), tag)))
 
         def wait() -> None:
             while pending:
@@ -263,10 +205,9 @@ class Peers:
         if self._nccl is not None and self._nccl.is_aborted:
             raise RuntimeError("The NCCL group was aborted.")
 
-    def _describe(self, rank: int, host: str = "") -> str:
-        nodes = np.flatnonzero(self.ranks == rank)
-        listed = ", ".join(map(str, nodes[:_NODES_NAMED])) + (", ..." if len(nodes) > _NODES_NAMED else "")
-        return f"rank {rank} ({host}node{'s' if len(nodes) > 1 else ''} {listed})"
+
+def _not_empty(messages: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    return {rank: message for rank, message in messages.items() if len(message)}
 
 
 def _is_own_fault(error: RuntimeError) -> bool:

@@ -1,4 +1,4 @@
-"""`Peers` for a job that goes on without some of its processes. Collectives cover those that are present."""
+"""The channel for a job that goes on without some of its processes. Collectives cover those that are present."""
 
 import logging
 import os
@@ -6,18 +6,17 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import override
 
 from litflock.common.errors import UsageError
-from litflock.common.messages import decode, encode
-from litflock.common.registry import Registry
 from litflock.strategies.gossip.errors import PeerError
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel, Exchange
+from litflock.strategies.gossip.net.living.exchanges import Exchanges
 from litflock.strategies.gossip.net.living.finish_notes import FinishNotes
 from litflock.strategies.gossip.net.living.hosts import Hosts
 from litflock.strategies.gossip.net.living.membership import (
@@ -70,17 +69,7 @@ def latest_hosts() -> Hosts | None:
     return next((hosts for (process, *_), hosts in reversed(_jobs.items()) if process == os.getpid()), None)
 
 
-def raw_bytes(tensor: Tensor) -> Tensor:
-    """A copy on the CPU, which a link's thread may keep for as long as it needs."""
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return pinned.copy_(tensor).view(-1).view(torch.uint8)
-
-
-def like(tensor: Tensor, payload: Tensor) -> Tensor:
-    return payload.view(tensor.dtype).view(tensor.shape).to(tensor.device)
-
-
-class LivingPeers(Peers):
+class LivingEnd(Channel):
     """The first process is the one that has been in the job longest.
 
     Args:
@@ -99,20 +88,37 @@ class LivingPeers(Peers):
         on_change: Callable[[], None],
     ) -> None:
         super().__init__(hosts.rank, ranks, device)
-        self.hosts, self._min_nodes, self._on_change = hosts, min_nodes, on_change
+        self.hosts = hosts
+        self._min_nodes = min_nodes
+        self._on_change = on_change
+        self._exchanges: Exchanges | None = None
         hosts.on_change = self._announce
 
     @property
+    @override
+    def present(self) -> list[int]:
+        return list(self.hosts.present)
+
+    @property
+    @override
     def is_first(self) -> bool:
         return self.hosts.is_first
 
     @property
-    def living(self) -> list[int]:
-        return self.nodes_of(list(self.hosts.present))
+    @override
+    def is_admitted(self) -> bool:
+        return self.hosts.is_admitted
 
+    @property
+    @override
+    def members(self) -> tuple[int, list[int]]:
+        return self.hosts.view, list(self.hosts.switched_to)
+
+    @override
     def open(self, timeout: timedelta) -> None:
         self.hosts.timeout = timeout.total_seconds()
 
+    @override
     def report_failure(self, error: BaseException) -> None:
         """Leave at once, so that the others need not wait for this process to end."""
         # If the others have gone on without it, its loggers must not write their last rows.
@@ -121,84 +127,39 @@ class LivingPeers(Peers):
         for key in [key for key, hosts in _jobs.items() if hosts is self.hosts]:
             del _jobs[key]
 
+    @override
     def close(self) -> None:
         self.hosts.timeout = max(self.hosts.timeout, _SET_UP_SECONDS)
         if self.rank == 0 and self.hosts.is_admitted and self.hosts in _jobs.values():
             self.hosts.let_others_read()
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        parts = self._exchange(raw_bytes(tensor))
-        # In one order on every process, so that all round alike.
-        total = like(tensor, parts.pop(min(parts))).clone()
-        for rank in sorted(parts):
-            total += like(tensor, parts[rank])
-        return tensor.copy_(total)
+    @override
+    def write_files(self, write: Callable[[], None]) -> None:
+        self.hosts.write_files(write)
 
-    def copy_from_first(self, tensor: Tensor) -> Tensor:
-        payload = self._from_first(lambda: raw_bytes(tensor))
-        return tensor if payload is None else tensor.copy_(like(tensor, payload))
+    @override
+    def begin_graph(self) -> None:
+        self._exchanges = Exchanges(self.hosts)
 
-    def barrier(self) -> None:
-        self.hosts.collect({})
+    @override
+    def post_in_order(self, sends: Mapping[int, Tensor], staleness: int) -> Callable[[], list[list[Tensor]]]:
+        assert self._exchanges is not None
+        self._count("exchange", sends)
+        return self._exchanges.post_in_order(sends, staleness)
 
-    def broadcast(self, value: Any, source: int = 0) -> Any:
-        if source != 0:
-            parts = self._exchange(encode(value if source == self.rank else None))
-            if source not in parts:
-                raise PeerError(f"Rank {source} has nothing to broadcast, because it is not in the job.")
-            return decode(parts[source], self.device)
-        payload = self._from_first(lambda: encode(value))
-        return value if payload is None else decode(payload, self.device)
+    @override
+    def _post(
+        self, sends: Mapping[int, Tensor], inboxes: Mapping[int, Tensor], exchange: Exchange | None
+    ) -> Callable[[], None]:
+        assert self._exchanges is not None and exchange is not None
+        return self._exchanges.post_latest(sends, inboxes, exchange)
 
-    def all_gather(self, value: Any) -> list[Any]:
-        parts = self._exchange(encode(value))
-        return [value if rank == self.rank else decode(parts[rank], self.device) for rank in sorted(parts)]
-
-    def deliver(self, values: Mapping[int, Any]) -> dict[int, Any]:
-        parts = self.hosts.collect({rank: encode(value) for rank, value in values.items() if rank != self.rank})
-        own = {self.rank: values[self.rank]} if self.rank in values else {}
-        return own | {sender: decode(message, self.device) for sender, message in parts.items() if len(message)}
-
-    def gather(self, value: Any) -> list[Any]:
-        while True:
-            first = next(iter(self.hosts.present))
-            parts = self.deliver({first: value})
-            if first in self.hosts.present:
-                return list(parts.values())
-
-    def stacked(self, tensor: Tensor) -> Tensor:
-        """Every present process's tensor, along a new first dimension."""
-        return torch.stack(
-            [like(tensor, part) for _, part in sorted(self._exchange(raw_bytes(tensor.detach())).items())]
-        )
-
-    def reduce(self, tensor: Tensor, operation: Any) -> Tensor:
-        """`operation` is a `ReduceOp` or its name. None means the sum."""
-        name = str(operation or "sum").lower().rpartition(".")[2]
-        reductions: dict[str, Any] = {
-            "sum": torch.sum,
-            "avg": torch.mean,
-            "mean": torch.mean,
-            "max": torch.amax,
-            "min": torch.amin,
-        }
-        parts = self.stacked(tensor)
-        is_mean = name in ("avg", "mean")
-        return Registry("reduce_op", reductions)[name](parts.double() if is_mean else parts, 0).to(tensor.dtype)
-
-    def _exchange(self, payload: Tensor) -> dict[int, Tensor]:
-        return {self.rank: payload, **self.hosts.collect(dict.fromkeys(self.hosts.present, payload))}
-
-    def _from_first(self, own: Callable[[], Tensor]) -> Tensor | None:
-        """None on the first process itself. If that is lost meanwhile, the next one sends."""
-        while True:
-            first = next(iter(self.hosts.present))
-            parts = self.hosts.collect(dict.fromkeys(self.hosts.present, own()) if first == self.rank else {})
-            if first in self.hosts.present:
-                return parts.get(first)
+    @override
+    def _swap(self, messages: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        return {rank: message for rank, message in self.hosts.collect(messages).items() if len(message)}
 
     def _announce(self, before: list[int]) -> None:
-        present, living = list(self.hosts.present), len(self.living)
+        present, living = self.present, len(self.nodes_of(self.present))
         lost = " and ".join(self._describe(rank) for rank in before if rank not in present)
         if living < self._min_nodes:
             needed = "all are needed" if self._min_nodes == len(self.ranks) else f"min_nodes is {self._min_nodes}"

@@ -4,41 +4,30 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-import numpy as np
 from torch import Tensor
 
-from litflock.strategies.gossip.net.group.end import Peers
-from litflock.strategies.gossip.net.living.end import LivingPeers, like, raw_bytes
+from litflock.strategies.gossip.net.channel import Exchange, like, raw_bytes
+from litflock.strategies.gossip.net.living.hosts import Hosts
 
 #: The number of the stream of changes. A name's number is never negative.
 _CHANGES = -1
 
 
-class GraphPeers(Peers):
-    """The processes that were present when a graph was built, with them and their nodes numbered from 0."""
+class Exchanges:
+    """On one graph, between the processes that were its members when it was built."""
 
-    may_lose_processes = True
-
-    def __init__(self, peers: LivingPeers) -> None:
-        present = sorted(peers.hosts.present)
-        super().__init__(present.index(peers.rank), np.searchsorted(present, peers.ranks[peers.living]), peers.device)
-        self._job = peers
-        self._hosts = peers.hosts
-        self._tokens = [peers.hosts.present[rank] for rank in present]
-        self._channel = peers.hosts.open_channel()
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._tokens = dict(hosts.switched_to)
+        self._channel = hosts.open_channel()
         self._changes_sent = 0
         self._changes_taken: Counter[int] = Counter()
 
     def post_latest(
-        self,
-        sends: Mapping[int, Tensor],
-        inboxes: Mapping[int, Tensor],
-        name: str,
-        round_index: int,
-        staleness: int,
-        stand_in: Tensor,
+        self, sends: Mapping[int, Tensor], inboxes: Mapping[int, Tensor], exchange: Exchange
     ) -> Callable[[], None]:
         """Returns the call that fills each inbox with the latest message of this name."""
+        name, round_index, staleness, stand_in = exchange
         number = zlib.crc32(name.encode())
         for rank, tensor in sends.items():
             self._hosts.send_round(self._tokens[rank], self._channel, round_index, number, raw_bytes(tensor))
@@ -68,6 +57,3 @@ class GraphPeers(Peers):
             return [like(ours, each) for each in payloads]
 
         return lambda: [take(rank, ours) for rank, ours in sends.items()]
-
-    def add_up(self, tensor: Tensor) -> Tensor:
-        return self._job.add_up(tensor)

@@ -54,9 +54,10 @@ class Hosts:
         self._inbox: dict[tuple[str, Label], Tensor] = {}
         #: By sender, channel, call and size: the messages of each round.
         self._rounds: defaultdict[tuple[str, int, int, int], dict[int, Tensor]] = defaultdict(dict)
-        self._view = self._collectives = self._boundaries = self._channel = 0
+        self.view = self._collectives = self._boundaries = self._channel = 0
         self._agreements: list[Poll] = []
-        self._switched_to = dict(self.present)
+        #: The members as of the latest switch, of which `view` counts how many there have been.
+        self.switched_to = dict(self.present)
         self._switch: Poll | None = None
         self._is_alone = self._is_closed = False
         membership.on_look, membership.after_look = self._follow_membership, self._close_dead_links
@@ -109,12 +110,12 @@ class Hosts:
         if self._is_alone or not others:
             return {}
         self._collectives += 1
-        label = _COLLECTIVE, self._view, self._collectives, 0
+        label = _COLLECTIVE, self.view, self._collectives, 0
         for rank, token in others.items():
             self._send(token, label, payloads.get(rank, _NOTHING))
         received = {rank: self._receive(token, label) for rank, token in others.items()}
         heard = [self._token, *(token for rank, token in others.items() if received[rank] is not None)]
-        poll = Poll(f"collective/{self._view}/{self._collectives}", list(self.present.values()), heard, _heard_by_all)
+        poll = Poll(f"collective/{self.view}/{self._collectives}", list(self.present.values()), heard, _heard_by_all)
         living = self._result_of(self._membership.open(poll))
         self._agreements.append(poll)
         if len(self._agreements) > 1:
@@ -174,25 +175,25 @@ class Hosts:
         boundary, pairs = self._result_of(poll)
         if self._boundaries < boundary:
             return None
-        lost = set(self._switched_to.values()) - set(self.present.values())
+        lost = set(self.switched_to.values()) - set(self.present.values())
         members = {rank: token for rank, token in pairs if token not in lost}
         for rank in self.newcomers(members):
-            news = [self._view, self._channel, self.staying(members), list(members.items())]
+            news = [self.view, self._channel, self.staying(members), list(members.items())]
             self.first_to_say(f"admitted/{members[rank]}", news)
         return members
 
     def switch_to(self, members: Members) -> None:
         with self._changed:
-            self._view, self._collectives, self._boundaries, self._agreements = self._view + 1, 0, 0, []
-            self._switched_to, self._switch, self.is_admitted = dict(members), None, True
+            self.view, self._collectives, self._boundaries, self._agreements = self.view + 1, 0, 0, []
+            self.switched_to, self._switch, self.is_admitted = dict(members), None, True
             self._inbox = {key: each for key, each in self._inbox.items() if key[0] in members.values()}
         self._set_present(members)
 
     def newcomers(self, members: Members) -> list[int]:
-        return [rank for rank, token in members.items() if token not in self._switched_to.values()]
+        return [rank for rank, token in members.items() if token not in self.switched_to.values()]
 
     def staying(self, members: Members) -> list[int]:
-        return [rank for rank, token in members.items() if token in self._switched_to.values()]
+        return [rank for rank, token in members.items() if token in self.switched_to.values()]
 
     def hand_over(self, token: str, payload: Tensor) -> None:
         self._send(token, (_HANDOVER, 0, 0, 0), payload)
@@ -213,7 +214,7 @@ class Hosts:
             return poll.result is not None
 
         self._wait(is_decided)
-        ((self._view, self._channel, staying, pairs),) = poll.result
+        ((self.view, self._channel, staying, pairs),) = poll.result
         members = dict(pairs)
         donor = donor_of(staying)
         if (payload := self._receive(members[donor], (_HANDOVER, 0, 0, 0))) is None:
@@ -302,10 +303,10 @@ class Hosts:
                 self._add_link(token)
         if self.is_admitted and self._switch is None and self._differs_from_graph(latest):
             # This process promises to pass no boundary from its next one on until it knows the result.
-            voters, membership = list(self._switched_to.values()), self._membership
+            voters, membership = list(self.switched_to.values()), self._membership
             self._switch = membership.open(
                 Poll(
-                    f"switch/{self._view}",
+                    f"switch/{self.view}",
                     voters,
                     self._boundaries + 1,
                     lambda votes: [max(votes.values()), list(membership.latest.items())],
@@ -313,7 +314,7 @@ class Hosts:
             )
 
     def _differs_from_graph(self, latest: Members) -> bool:
-        in_graph = set(self._switched_to.values())
+        in_graph = set(self.switched_to.values())
         return bool(in_graph & self._membership.gone or set(latest.values()) - in_graph)
 
     def _close_dead_links(self) -> None:

@@ -11,7 +11,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from litflock.common.checkpoints import map_scratch_file, on_cpu
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.store import NodeState
 
 #: The nodes of several processes go through a scratch file where all together take more than this.
@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 
 def collect_records(
-    own: Mapping[int, NodeState], peers: Peers, folder: Path | None, through_file: bool | None
+    own: Mapping[int, NodeState], channel: Channel, folder: Path | None, through_file: bool | None
 ) -> dict[int, NodeState]:
     """Copies of all living nodes' records on the first process, and nothing elsewhere. Every process must call it.
 
@@ -29,15 +29,17 @@ def collect_records(
         through_file: Whether the nodes come one at a time, and wait on the disk. By default they do if they are large.
     """
     if through_file is None:
-        through_file = peers.size > 1 and sum(peers.all_gather(_size_of(own))) > IN_MEMORY_BYTES
-    if through_file and not peers.may_lose_processes:
-        return _through_file(own, peers, folder)
-    return on_cpu({node: record for part in peers.gather(own) for node, record in part.items()})
+        through_file = channel.size > 1 and sum(channel.all_gather("checkpoint", _size_of(own))) > IN_MEMORY_BYTES
+    if through_file and not channel.may_lose_processes:
+        return _through_file(own, channel, folder)
+    return on_cpu({node: record for part in channel.gather("checkpoint", own) for node, record in part.items()})
 
 
-def _through_file(own: Mapping[int, NodeState], peers: Peers, folder: Path | None) -> dict[int, NodeState]:
-    arrivals = (peers.deliver({0: own[node]} if node in own else {}) for node in range(len(peers.ranks)))
-    if not peers.is_first:
+def _through_file(own: Mapping[int, NodeState], channel: Channel, folder: Path | None) -> dict[int, NodeState]:
+    arrivals = (
+        channel.deliver("checkpoint", {0: own[node]} if node in own else {}) for node in range(len(channel.ranks))
+    )
+    if not channel.is_first:
         for _ in arrivals:
             pass
         return {}

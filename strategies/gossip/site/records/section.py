@@ -1,7 +1,7 @@
 """The `gossip` section of a checkpoint: one record for each node, and what they have in common."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from torch import Tensor
 from litflock.common.errors import UsageError
 from litflock.common.formats import check_version
 from litflock.strategies.gossip.errors import CheckpointMismatchError, DivergedError
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.averaging import agree_on_shared
+from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.optimizers import parameters_of
 from litflock.strategies.gossip.site.records.collecting import collect_records
 from litflock.strategies.gossip.site.records.old_layouts import with_records
 from litflock.strategies.gossip.site.store import Extent, NodeState, NodeStore
@@ -60,29 +62,30 @@ def copy_of_average(state_dict: dict[str, Any], store: NodeStore) -> dict[str, A
     for name, value in state_dict.items():
         if isinstance(value, Tensor):
             # Tied weights stay tied.
-            if (first := tensors.aliases.get(name, name)) not in copies:
+            if (first := tensors.layout.aliases.get(name, name)) not in copies:
                 copies[first] = value.to("cpu" if first in tensors.shared else value.device, copy=True)
             state_dict[name] = copies[first]
     return state_dict
 
 
 def gather_records(
-    store: NodeStore, peers: Peers, extent: Extent, folder: Path | None, through_file: bool | None
+    store: NodeStore, extent: Extent, folder: Path | None, through_file: bool | None
 ) -> dict[int, NodeState]:
     """See `collect_records`. Every process must call it."""
-    agree_on_shared(store.tensors, peers)
+    channel = store.channel
+    agree_on_shared(store.tensors, channel)
     own = store.export_held(extent)
-    if peers.size > 1:
-        own = {node: for_others(record, store.tensors.unsaved) for node, record in own.items()}
-    _refuse_divergence(store, peers)
-    return collect_records(own, peers, folder, through_file)
+    if channel.size > 1:
+        own = {node: for_others(record, store.tensors.layout.personal) for node, record in own.items()}
+    _refuse_divergence(store, channel)
+    return collect_records(own, channel, folder, through_file)
 
 
-def for_others(record: NodeState, unsaved: Collection[str]) -> NodeState:
+def for_others(record: NodeState, personal: Collection[str]) -> NodeState:
     """Without what may hold a value from a batch: buffers that are no part of the model, and the text of an error."""
     record = dict(record)
     if "tensors" in record:
-        record["tensors"] = {name: tensor for name, tensor in record["tensors"].items() if name not in unsaved}
+        record["tensors"] = {name: tensor for name, tensor in record["tensors"].items() if name not in personal}
     if "not_fused" in record:
         record["not_fused"] = dict.fromkeys(record["not_fused"], "it was not fused before the checkpoint")
     return record
@@ -90,7 +93,8 @@ def for_others(record: NodeState, unsaved: Collection[str]) -> NodeState:
 
 def common_part(store: NodeStore, average: Mapping[str, Any], extent: Extent) -> dict[str, Any]:
     """What belongs to no one node. `average` is the checkpoint's `state_dict`."""
-    part = {"format_version": FORMAT_VERSION, "common": _missing_from(average, store)}
+    exchanged = list(store.tensors.layout.exchanged)
+    part = {"format_version": FORMAT_VERSION, "exchanged": exchanged, "common": _missing_from(average, store)}
     return part | ({"rule": store.rule.common_part(), "traffic": asdict(store.traffic)} if extent == "all" else {})
 
 
@@ -115,9 +119,18 @@ def with_stand_ins(section: dict[str, Any]) -> dict[str, Any]:
     return {**section, "nodes": [{**filled(record), "link_state": {}} for record in records], "graph_changed": True}
 
 
-def adopt_nodes(store: NodeStore, nodes: Sequence[int], section: Mapping[str, Any], extent: Extent) -> None:
+def adopt_layout(nodes: Nodes, section: Mapping[str, Any]) -> None:
+    """Exchange again the parameters that were unfrozen during the stored run. Any other difference is refused later."""
+    layout, names = nodes.tensors.layout, set(section.get("exchanged", ()))
+    held = set(parameters_of(nodes.optimizers.optimizers))
+    unfrozen = [tensor for name, tensor in layout.frozen.items() if name in names and tensor in held]
+    if unfrozen and layout.exchanged.keys() <= names:
+        nodes.change_layout([*layout.exchanged.values(), *unfrozen])
+
+
+def adopt_nodes(store: NodeStore, section: Mapping[str, Any], extent: Extent) -> None:
     store.tensors.load_for_all(section["common"])
-    records = {node: section["nodes"][node] for node in nodes}
+    records = {node: section["nodes"][node] for node in store.channel.held}
     if extent == "weights":
         records = {node: {part: each[part] for part in each.keys() & {"tensors"}} for node, each in records.items()}
     store.adopt_held(records)
@@ -126,11 +139,11 @@ def adopt_nodes(store: NodeStore, nodes: Sequence[int], section: Mapping[str, An
         store.rule.adopt_common_part(section["rule"], store.count, store.tensors.x.device)
 
 
-def _refuse_divergence(store: NodeStore, peers: Peers) -> None:
+def _refuse_divergence(store: NodeStore, channel: Channel) -> None:
     # The largest magnitude needs no scratch memory, and is NaN or infinite if any weight is.
     largest = torch.linalg.vector_norm(store.tensors.x, math.inf, dim=1).tolist()
     diverged = [node for node, value in zip(store.numbers, largest, strict=False) if not math.isfinite(value)]
-    if diverged := sorted(node for part in peers.all_gather(diverged) for node in part):
+    if diverged := sorted(node for part in channel.all_gather("checkpoint", diverged) for node in part):
         raise DivergedError(f"Node {diverged[0]} has NaN or infinite weights, so no checkpoint is written.")
 
 
@@ -140,7 +153,7 @@ def _missing_from(average: Mapping[str, Any], store: NodeStore) -> dict[str, Ten
     for name, tensor in store.tensors.shared.items():
         stored, value = average.get(name), tensor.detach().cpu()
         # A module may leave its frozen weights out of its checkpoints.
-        is_left_out = stored is None and name in store.tensors.frozen
+        is_left_out = stored is None and name in store.tensors.layout.frozen
         if not (is_left_out or (isinstance(stored, Tensor) and stored.is_cpu and torch.equal(stored, value))):
             missing[name] = value.clone()
     return missing

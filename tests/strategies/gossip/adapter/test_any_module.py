@@ -301,7 +301,7 @@ class Unfreezing(Classifier):
         (lambda: Classifier(lambda: nn.LazyLinear(3)), {"enable_model_summary": False}, "lazy parameters"),
         (Classifier, {"sync_batchnorm": True}, "sync_batchnorm"),
         (WithIterator, {}, "dataloader_iter"),
-        (lambda: Unfreezing(Awkward), {}, "unfrozen"),
+        (lambda: Unfreezing(Awkward), {"strategy": {"on_failure": "continue"}}, "unfrozen"),
         (TwoPlayers, {"strategy": {"algorithm": "gut"}}, "manual optimization"),
     ],
 )

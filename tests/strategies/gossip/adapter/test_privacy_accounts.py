@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from litflock.strategies import shared
 from litflock.strategies.gossip.adapter.privacy.histories import worst_of
-from litflock.strategies.gossip.simulation.faults import FaultSchedule
+from litflock.strategies.gossip.fault_schedule import FaultSchedule
 
 pytestmark = quiet_opacus
 SIZES = [8, 12, 16, 16, 5]

@@ -22,7 +22,7 @@ from rule_fixtures import (
 from litflock.common.errors import UsageError
 from litflock.strategies import GossipStrategy
 from litflock.strategies.gossip.algorithms import ALGORITHMS, GUT, Algorithm, algorithm_entry, build_algorithm
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 
 VARIANTS = ["dsgd:overlap=true", "relay:group=8", "relay:bits=5", "choco:compression=sign", "choco:fraction=0.1"]
 RULES = [*GOSSIP_RULES, *VARIANTS]
@@ -73,13 +73,13 @@ def test_bytes_sent_is_what_the_transport_was_given():
     rules = [rule for rule in RULES if "all-reduce" not in rule]
 
     def job():
-        post, given = Peers.post, []
+        post, given = Channel.post, []
 
         def counting(self, sends, *rest):
             given.extend(message.nbytes for message in sends.values())
             return post(self, sends, *rest)
 
-        Peers.post, result = counting, {}
+        Channel.post, result = counting, {}
         for rule in rules:
             given.clear()
             result[rule] = fit(rule, devices=NODES, fuse=False)[1], sum(given)

@@ -77,7 +77,7 @@ def test_sums_that_start_again_do_not_shake_the_nodes():
     class Restart(Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.global_step % 20 == 0:
-                step = trainer.strategy._fit.updater._step()
+                step = trainer.strategy._fit.rule.step()
                 step.link_state.clear()
                 trainer.strategy.algorithm.restart(step)
 

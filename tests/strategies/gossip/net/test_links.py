@@ -10,10 +10,12 @@ from ranks import run_ranks
 
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.graphs import build_topology
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.group.end import GroupEnd
 from litflock.strategies.gossip.net.links import GraphLinks
 from litflock.strategies.gossip.net.placement import place_nodes
 
+CPU = torch.device("cpu")
 GRAPHS = ["ring", "directed-ring", "star", "full", "one-peer-exponential", "ring:drop_links=0.5,seed=1"]
 
 
@@ -24,12 +26,12 @@ def check_against_dense_matrices(processes):
     for graph in GRAPHS:
         nodes = int(random.integers(4, 12))
         topology, ranks = build_topology(graph, nodes), random.permutation(np.arange(nodes) % processes)
-        peers = Peers(dist.get_rank() if processes > 1 else 0, ranks, torch.device("cpu"))
-        peers.open(timedelta(minutes=5))
+        channel = GroupEnd(dist.get_rank(), ranks, CPU) if processes > 1 else Channel(0, ranks, CPU)
+        channel.open(timedelta(minutes=5))
         links, values, held = (
-            GraphLinks(topology, peers, StrategyEvents()),
+            GraphLinks(topology, channel, StrategyEvents()),
             torch.tensor(random.random((nodes, 3))),
-            peers.held,
+            channel.held,
         )
         for links.round in range(3):
             matrix, before = torch.tensor(topology.matrix(links.round).toarray()), links.bytes_sent.copy()
@@ -40,7 +42,7 @@ def check_against_dense_matrices(processes):
                 messages = torch.stack([links.nodes[links.owner], links.peer], dim=1)
                 assert torch.equal(links.swap(messages), messages.flip(1))
         assert_close(links.average(values[held]), values.mean(0))
-        peers.close()
+        channel.close()
     return True
 
 
@@ -80,20 +82,20 @@ def test_16_bit_messages_keep_the_mean_and_do_not_depend_on_the_processes():
     assert sent == 6 * 2 * 2 * sum(p.numel() for p in Classifier().parameters())
     assert_close(states, PlainGossip(Classifier()).run().states, 0.01)
     assert_close(run_ranks(train_with_short_messages, 2, 2)[0][0], states)
-    peers, values = Peers(0, np.zeros(6, dtype=int), torch.device("cpu")), torch.randn(6, 50, dtype=torch.float64)
-    mixed = GraphLinks(build_topology("ring", 6), peers, StrategyEvents(), torch.bfloat16).mix(values)
+    channel, values = Channel(0, np.zeros(6, dtype=int), torch.device("cpu")), torch.randn(6, 50, dtype=torch.float64)
+    mixed = GraphLinks(build_topology("ring", 6), channel, StrategyEvents(), torch.bfloat16).mix(values)
     assert_close(mixed.mean(0), values.mean(0), 1e-14)
 
 
 def posts_and_waits_of_auto():
-    calls, post = [], Peers.post
+    calls, post = [], Channel.post
 
     def watched(self, *messages):
         calls.append("post")
         wait = post(self, *messages)
         return lambda: (calls.append("wait"), wait())
 
-    Peers.post = watched
+    Channel.post = watched
     for rule in ("relay", "dsgd", "push-sum"):
         gossip(Classifier(), devices=2, max_steps=2, strategy={"algorithm": f"auto:rule={rule}"})
     return calls

@@ -8,7 +8,8 @@ from ranks import run_ranks
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.algorithms.compression import CODECS
 from litflock.strategies.gossip.graphs import build_topology
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.group.end import GroupEnd
 from litflock.strategies.gossip.net.links import GraphLinks
 from litflock.strategies.gossip.net.traffic import Traffic
 
@@ -20,18 +21,20 @@ def check_uploads(processes):
     if processes > 1:
         dist.init_process_group("gloo")
     random, posted, result = np.random.default_rng(0), [], {}
-    peers = Peers(dist.get_rank() if processes > 1 else 0, np.arange(NODES) % processes, torch.device("cpu"))
-    peers.open(timedelta(minutes=5))
-    post = peers.post
-    peers.post = lambda sends, receives: (posted.extend(each.nbytes for each in sends.values()), post(sends, receives))[
-        1
-    ]
+    ranks, device = np.arange(NODES) % processes, torch.device("cpu")
+    channel = GroupEnd(dist.get_rank(), ranks, device) if processes > 1 else Channel(0, ranks, device)
+    channel.open(timedelta(minutes=5))
+    post = channel.post
+    channel.post = lambda sends, receives: (
+        posted.extend(each.nbytes for each in sends.values()),
+        post(sends, receives),
+    )[1]
     values, weights = torch.tensor(random.normal(size=(NODES, SIZE))), random.uniform(1, 9, NODES)
     # Some samples leave a process with no row.
     for clients in ([3], [0, 3, 6], [1, 2, 5, 6], range(NODES)):
         for name, codec in {"none": None, **{name: kind() for name, kind in CODECS.items()}}.items():
-            links = GraphLinks(build_topology("ring", NODES), peers, StrategyEvents(), participants=len(clients))
-            rows = [node for node in peers.held if node in clients]
+            links = GraphLinks(build_topology("ring", NODES), channel, StrategyEvents(), participants=len(clients))
+            rows = [node for node in channel.held if node in clients]
             links.seat(rows, counted := np.zeros(len(rows), dtype=np.int64))
             encode, decode = (
                 (codec.encode, lambda b, c=codec: c.decode(b, like=values)) if codec else (torch.clone,) * 2
@@ -45,7 +48,7 @@ def check_uploads(processes):
             server = {"server_bytes_sent": len(clients) * SIZE * 8, "server_bytes_received": len(clients) * size}
             assert links.traffic == Traffic(hops=2, link_bytes=size + SIZE * 8, **server)
             result[name] = sum(posted), size
-    peers.close()
+    channel.close()
     return result
 
 

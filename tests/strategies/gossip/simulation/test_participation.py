@@ -12,11 +12,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from litflock.common.errors import UsageError
-from litflock.strategies.gossip.net.presence import Participation
-from litflock.strategies.gossip.site.streams import Position
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.presence import Sample
+from litflock.strategies.gossip.site.streams import node_seed
 
 CLIENTS, ROUND, STEPS = 6, 2, 9
-SAMPLE = Participation(nodes=CLIENTS, count=2, local_steps=ROUND, position=Position(seed=SEED))
+SAMPLE = Sample(
+    Channel.alone(CLIENTS, torch.device("cpu")), 2, ROUND, lambda index: node_seed(SEED, -1, "participants", index)
+)
 SITES = [images(BATCH * (3 if node % 2 else 1), node) for node in range(CLIENTS)]
 
 

@@ -9,8 +9,9 @@ from plain_gossip import NODES, Classifier, PlainGossip, assert_close, gossip, m
 from schedulefree import AdamWScheduleFree
 from torch import nn
 
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site import averaging
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 
@@ -69,11 +70,11 @@ def test_under_a_schedule_free_optimizer_it_is_the_mean_of_the_evaluation_weight
 
 def test_many_nodes_in_bfloat16_are_summed_in_float32():
     layer, count = nn.Linear(64, 1, bias=False).bfloat16(), 600
-    tensors = NodeTensors({"": layer}, [layer.weight], count)
+    tensors = NodeTensors(Layout({"": layer}, [layer.weight]), count)
     tensors.attach()
     tensors.x.copy_(torch.randn(count, 64, generator=torch.Generator().manual_seed(0)) + 0.01)
     tensors.x[0] = 50
-    averaging.average(tensors, Peers(0, torch.zeros(count).long().numpy(), torch.device("cpu")))
+    averaging.average(tensors, Channel(0, torch.zeros(count).long().numpy(), torch.device("cpu")))
     torch.testing.assert_close(tensors.stacks["weight"][-1, 0], tensors.x.double().mean(0).bfloat16())
 
 

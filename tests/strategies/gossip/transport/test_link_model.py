@@ -5,7 +5,7 @@ import torch
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.graphs import build_topology
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.links import GraphLinks
 from litflock.strategies.gossip.transport.link_model import LinkModel, first_to_reach
 
@@ -15,7 +15,7 @@ SLOW = LinkModel(bandwidth_mbps=10, delay_ms=30)
 
 
 def links_on(graph):
-    peers = Peers(0, np.zeros(len(ROWS), dtype=np.int64), torch.device("cpu"))
+    peers = Channel(0, np.zeros(len(ROWS), dtype=np.int64), torch.device("cpu"))
     return GraphLinks(build_topology(graph, len(ROWS)), peers, StrategyEvents())
 
 

@@ -141,7 +141,7 @@ def _backward(loss: Tensor, passes: Sequence[Pass], ends: Sequence[list[Tensor]]
 def _buffers_put_back_on_failure(steps: Steps, slots: range) -> Iterator[None]:
     """They are all that a forward pass changes, as in BatchNorm's statistics."""
     tensors = steps.nodes.tensors
-    names = [name for name in tensors.buffer_names if name not in tensors.shared]
+    names = [name for name in tensors.layout.buffers if name not in tensors.shared]
     rows = [tensors.stacks[name][slots.start : slots.stop] for name in names]
     before = [each.clone() for each in rows]
     try:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from litflock.common.messages import encode
 from litflock.strategies.gossip.adapter.handover import left_behind, parcel_for
-from litflock.strategies.gossip.net.group.end import Peers
+from litflock.strategies.gossip.net.group.end import GroupEnd
 from litflock.strategies.gossip.net.sameness import all_hold
 
 ROOT = Path(__file__).parents[5]
@@ -61,10 +61,10 @@ def test_a_host_that_lacks_the_checkpoint_is_sent_nothing_that_hooks_have_stored
 
 def compare(secrets):
     torch.distributed.init_process_group("gloo")
-    peers, sent = Peers(torch.distributed.get_rank(), torch.arange(3).numpy(), torch.device("cpu")), []
-    gather = peers.all_gather
-    peers.all_gather = lambda value: sent.append(repr(value)) or gather(value)
-    return [all_hold(hashlib.sha256(each[peers.rank].encode()).digest(), peers) for each in secrets], sent
+    channel, sent = GroupEnd(torch.distributed.get_rank(), torch.arange(3).numpy(), torch.device("cpu")), []
+    gather = channel.all_gather
+    channel.all_gather = lambda tag, value: sent.append(repr(value)) or gather(tag, value)
+    return [all_hold(hashlib.sha256(each[channel.rank].encode()).digest(), channel) for each in secrets], sent
 
 
 def test_processes_learn_whether_their_data_is_the_same_and_nothing_that_a_guess_could_confirm():

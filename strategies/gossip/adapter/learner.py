@@ -1,25 +1,52 @@
-"""What happens to each node's gradients between the backward pass and the rule: unscaling, hooks and clipping."""
+"""The Trainer's part in a step: which parameters are trained, and each node's unscaling, hooks and clipping."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule
 from torch.optim import Optimizer
 
+from litflock.common.errors import UsageError
 from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
+from litflock.strategies.gossip.adapter.run import Run
+from litflock.strategies.gossip.adapter.skew import SkewWarning
+from litflock.strategies.gossip.adapter.steps import step_runner
 from litflock.strategies.gossip.algorithms.local import Clipping
-from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.optimizers import parameters_of
 
 
-class GradientPreparation:
-    def __init__(self, trainer: Trainer, nodes: Nodes) -> None:
-        self._trainer, self._nodes = trainer, nodes
+class TrainerLearner:
+    """See `site.round.Learner`."""
+
+    def __init__(self, run: Run, skew: SkewWarning) -> None:
+        self._run = run
+        self._trainer = run.trainer
+        self._nodes = run.nodes
+        self._parameters = set(parameters_of(run.trainer.optimizers))
+        self.is_manual = not run.trainer.lightning_module.automatic_optimization
+        self.observe = skew.observe
+        self.make_private: Callable[[], None] = lambda: None
+
+    def follow_layout(self) -> bool:
+        run, exchanged = self._run, self._nodes.tensors.layout.starts
+        held = parameters_of(self._trainer.optimizers)
+        if not (unfrozen := [each for each in held if each.requires_grad and each not in exchanged]):
+            return False
+        is_steady = not (run.options.presence.has_faults or run.presence.sample_size or is_private(self._trainer))
+        if not (is_steady and self._parameters.issuperset(unfrozen)):
+            raise UsageError(
+                "A parameter was unfrozen or added during a gossip run. That works only for one that an optimizer has "
+                "held from the start, and with no participation, faults or Opacus. Run one `fit` per phase instead."
+            )
+        self._nodes.change_layout([*exchanged, *unfrozen])
+        run.steps = step_runner(self._trainer, self._nodes, run.options.process.fuse)
+        return True
 
     def unscale(self, optimizer: Optimizer) -> list[int]:
-        """Undo each node's loss scale, and return the slots whose gradients overflowed."""
         scaler: torch.amp.GradScaler | None = getattr(self._trainer.precision_plugin, "scaler", None)
         if scaler is None or not scaler.is_enabled():
             return []
@@ -36,7 +63,6 @@ class GradientPreparation:
         return [slot for slot, is_finite in enumerate(finite) if not is_finite]
 
     def run_hooks(self, optimizer: Optimizer, clips: bool) -> Clipping | None:
-        """Run the hooks before the step as each node. Unless it `clips`, return the clipping that was asked for."""
         trainer, hook = self._trainer, "on_before_optimizer_step"
         has_hooks = overrides(trainer.lightning_module, LightningModule, hook, "configure_gradient_clipping") or any(
             overrides(callback, Callback, hook)

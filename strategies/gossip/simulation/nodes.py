@@ -1,0 +1,143 @@
+"""Many nodes in one process: one optimizer call steps them all, and only those that are present have a slot."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from litflock.common.checkpoints import on_cpu
+from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.simulation.optimizers import StackedOptimizers
+from litflock.strategies.gossip.site.attributes.swapping import OwnAttributes
+from litflock.strategies.gossip.site.nodes import Nodes
+from litflock.strategies.gossip.site.store import AVERAGE_NODE, Extent, NodeState, Owners
+from litflock.strategies.gossip.site.streams import Position
+
+_KEPT_AWAY = {
+    "weights": ("bytes_sent",),
+    "rule": ("bytes_sent", "rule_state", "link_state"),
+    "all": ("bytes_sent", "rule_state", "link_state", "optimizers"),
+}
+
+
+class SimulatedNodes(Nodes):
+    """A node that is away has the average for its model. Only what else it remembers is kept, which may be nothing."""
+
+    optimizers_class = StackedOptimizers
+    optimizers: StackedOptimizers
+
+    def __init__(self, owners: Owners, channel: Channel, position: Position, is_sampled: bool = False) -> None:
+        super().__init__(owners, channel, position, channel.held[:1] if is_sampled else channel.held)
+        #: Whether some of the job's nodes have no slot. All processes have the same.
+        self._leaves_out = is_sampled
+        self._away: dict[int, NodeState] = {}
+        self._away_attributes: dict[int, OwnAttributes | None] = {}
+        #: Nodes that have a slot only to be evaluated or looked at, and whether there are any on some process.
+        self._guests: set[int] = set()
+        self._has_guests = False
+
+    @override
+    def step_optimizer(self, optimizer: Optimizer, **kwargs: Any) -> None:
+        if not (self.attributes.agree_on(optimizer.param_groups) and self.optimizers.step_together(**kwargs)):
+            super().step_optimizer(optimizer, **kwargs)
+
+    @override
+    def admit(self, nodes: Sequence[int], neighbours: Mapping[int, int] | None = None) -> None:
+        if neighbours is None:
+            self._seat_from_average(nodes, as_guests=False)
+            return
+        for node in set(nodes) - set(self.numbers):
+            self._away[node] = self.copy_of(self.numbers.index(neighbours[node]), self._away[node]["bytes_sent"])
+        self._seat(nodes, set(nodes) & set(self.numbers), set())
+        self._leaves_out = len(nodes) < len(self.channel.held)
+
+    @override
+    @contextmanager
+    def all_seated(self) -> Iterator[None]:
+        before = self.numbers[:-1]
+        if is_needed := self._leaves_out and not self._has_guests:
+            self._seat_from_average(self.channel.held, as_guests=True)
+            self._has_guests = True
+        yield
+        if is_needed:
+            self._has_guests = False
+            self._seat_from_average(before, as_guests=True)
+
+    @override
+    def slot_weights(self) -> list[float] | None:
+        if not self._leaves_out:
+            return super().slot_weights()
+        return [0 if node in self._guests else self.weights[node] if self.weights else 1 for node in self.numbers[:-1]]
+
+    @override
+    def bytes_of_held(self) -> list[int]:
+        sent = {node: state["bytes_sent"] for node, state in self._away.items()}
+        sent.update(zip(self.numbers, self.bytes_sent.tolist(), strict=False))
+        return [sent.get(node, 0) for node in self.channel.held]
+
+    @override
+    def export_held(self, extent: Extent) -> dict[int, NodeState]:
+        states = super().export_held(extent)
+        for node in self.channel.held:
+            if node in self._guests or node not in states:
+                state = self._remembered(states[node]) if node in states else self._away.get(node, {})
+                states[node] = {
+                    "bytes_sent": 0,
+                    **{part: state[part] for part in _KEPT_AWAY[extent] if part in state},
+                    **(self._account_of(node) if extent != "weights" else {}),
+                    **({"logged": self.logbook.export(node)} if extent == "all" else {}),
+                }
+        return {node: states[node] for node in self.channel.held}
+
+    @override
+    def adopt_held(self, states: Mapping[int, NodeState], tensors: bool = True) -> None:
+        if self._leaves_out and tensors:
+            self._seat_from_average([node for node, state in states.items() if "tensors" in state], as_guests=False)
+        super().adopt_held(states, tensors)
+        for node in states.keys() - set(self.numbers):
+            if "rule_state" in states[node]:
+                self._away[node] = self._remembered(states[node])
+
+    def _seat_from_average(self, nodes: Sequence[int], as_guests: bool) -> None:
+        """With `as_guests`, a round goes on: its nodes stay as they are, and the others do not count in the average."""
+        self.refuse_edits()
+        self.refresh_average()
+        training = set(self.numbers[:-1]) - self._guests if as_guests else set()
+        # The links stay those of the nodes that train.
+        per_link, self.rule.per_link = self.rule.per_link, {}
+        self._seat(nodes, training, set(nodes) - training if as_guests else set())
+        self.rule.per_link = per_link
+        self.accept_weights()
+
+    def _seat(self, nodes: Sequence[int], training: set[int], guests: set[int]) -> None:
+        for slot, node in enumerate(self.numbers[:-1]):
+            state = self.export(slot, "all" if node in training or self.keeps_optimizer_state else "rule")
+            self._away[node] = state if node in training else self._remembered(state)
+            self._away_attributes[node] = self.attributes.export(slot)
+        self.count = len(nodes)
+        self.numbers = [*nodes, AVERAGE_NODE]
+        self._guests = guests
+        self.bytes_sent = np.zeros(self.count, dtype=np.int64)
+        self.rule.per_node = {
+            name: rows.new_zeros(self.count, *rows.shape[1:]) for name, rows in self.rule.per_node.items()
+        }
+        in_use = list(self.rule.per_node)
+        self.tensors.resize(self.count)
+        self.optimizers.resize()
+        self.attributes.resize(self.count)
+        for slot, node in enumerate(nodes):
+            self.attributes.adopt(slot, self._away_attributes.pop(node, None))
+            self.adopt(slot, self._away.pop(node, {}))
+            if slot in self._waiting:
+                self.optimizers.load(slot, self._waiting.pop(slot)["optimizers"], settings=False)
+        # A node that was away may remember what the rule has dropped since.
+        self.rule.per_node = {name: self.rule.per_node[name] for name in in_use}
+        self.on_seating()
+
+    def _remembered(self, state: NodeState) -> NodeState:
+        """What a node keeps while it is away."""
+        has_optimizer = self.keeps_optimizer_state and any(each["state"] for each in state.get("optimizers", ()))
+        return on_cpu({part: state[part] for part in _KEPT_AWAY["all" if has_optimizer else "rule"] if part in state})
