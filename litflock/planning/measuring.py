@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from litflock.catalog import DataShape, build_module, named_network, usual_shape
 from litflock.common.errors import UsageError
+from litflock.config.secrets import without_secrets
 from litflock.launching.group import device_of_rank, join_job
 from litflock.launching.lightning import choose_accelerator
 from litflock.launching.processes import run_on_ranks
@@ -35,7 +36,8 @@ def measure(config: PlanConfig, *, with_link: bool) -> Profile:
     link = _link(device.type) if with_link else None
 
     example = torch.zeros(1, shape.channels, shape.image_size, shape.image_size, device=device)
-    name = f"{subject.arch} ({shape.channels}x{shape.image_size}x{shape.image_size}, {shape.classes} classes)"
+    arch = without_secrets(subject.arch)
+    name = f"{arch} ({shape.channels}x{shape.image_size}x{shape.image_size}, {shape.classes} classes)"
     if current_world().rank == 0:
         print(f"Profiling {name}...", file=sys.stderr)
     threads = torch.get_num_threads()

@@ -8,6 +8,7 @@ from litflock.callbacks.energy.search import Search, mean_curve
 from litflock.callbacks.energy.tuning import along, check_search_settings
 from litflock.common.figures import save_figure
 from litflock.common.options import checked_integer
+from litflock.config.secrets import without_secrets
 from litflock.outputs.folder import claimed, finished
 from litflock.outputs.terminal import warn
 from litflock.outputs.tracking import Tracker
@@ -45,7 +46,8 @@ def _profile(config: ProfileConfig, result: Path) -> None:
         energy, time = chosen.energy / top.energy - 1, chosen.time / top.time - 1
         print(f"Batch {size}: {chosen.power_limit} W is best, for {energy:+.1%} energy and {time:+.1%} time")
     figure = result.with_suffix(".png")
-    save_figure(curve_figure(drawn, objective.max_slowdown, f"{config.arch} on {model}"), figure)
+    title = f"{without_secrets(config.arch)} on {model}"
+    save_figure(curve_figure(drawn, objective.max_slowdown, title), figure)
     print(f"Wrote {result} and {figure}")
     with Tracker(config.settings(), "power-profile") as tracker:
         summary: dict[str, Any] = {"power/gpu": model, "power/idle_watts": header["idle_watts"]}

@@ -8,6 +8,7 @@ from typing import Any
 from litflock.common.figures import save_figure
 from litflock.common.formats import write_csv, write_json
 from litflock.config.fields import Config, flag, part
+from litflock.config.secrets import without_secrets
 from litflock.outputs.folder import claimed, finished
 from litflock.outputs.terminal import print_table, warn
 from litflock.outputs.tracking import Tracker, TrackingConfig, tracking_part
@@ -76,7 +77,12 @@ def _run(config: ColocateConfig, clients: Sequence[Client], folder: Path) -> dic
         if not results:
             _remove_earlier_results(folder)
         results[policy] = [
-            {**result, "policy": policy, "high_priority": client.high_priority, "config": client.workload.settings()}
+            {
+                **result,
+                "policy": policy,
+                "high_priority": client.high_priority,
+                "config": without_secrets(client.workload.settings()),
+            }
             for client, result in zip(clients, measured, strict=True)
         ]
         _write_clients(folder / policy, results[policy])
@@ -104,7 +110,11 @@ def _compare(
     write_csv(folder / "comparison.csv", rows)
     for name, figure in figures.items():
         save_figure(figure, folder / f"{name}.png")
-    write_json(folder / COMPARISON_FILE, {"rows": rows, "config": config.settings()}, version=COMPARISON_VERSION)
+    write_json(
+        folder / COMPARISON_FILE,
+        {"rows": rows, "config": without_secrets(config.settings())},
+        version=COMPARISON_VERSION,
+    )
 
     print_table(comparison_table(rows), text_columns=2)
     for policy, of_clients in results.items():

@@ -12,6 +12,7 @@ from litflock.common.figures import save_figure
 from litflock.common.formats import write_csv, write_json
 from litflock.common.options import checked_number
 from litflock.config.fields import Config, flag, part
+from litflock.config.secrets import without_secrets
 from litflock.datamodules.arrivals import Arrivals, PacedLoader
 from litflock.outputs.folder import claimed, finished
 from litflock.outputs.tracking import Tracker, TrackingConfig, tracking_part
@@ -113,7 +114,7 @@ class _Study:
             write_csv(folder / "load.csv", rows)
         for kind, figure in figures.items():
             save_figure(figure, folder / f"{kind}.png")
-        content = {**result, **self.search, "load_curve": rows, "config": self.config.settings()}
+        content = {**result, **self.search, "load_curve": rows, "config": without_secrets(self.config.settings())}
         write_json(folder / RESULT_FILE, content, version=CLIENT_VERSION)
 
         tracker.log_metrics({f"latency/{key}": value for key, value in {**metrics(self.report), **self.search}.items()})

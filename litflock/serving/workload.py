@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from litflock.common.errors import UsageError
 from litflock.config.fields import Config, flag
+from litflock.config.secrets import without_secrets
 from litflock.datamodules.arrivals import Arrivals
 from litflock.datamodules.arrivals.pacing import check_request_count
 from litflock.datamodules.arrivals.schedule import KINDS
@@ -37,7 +38,7 @@ class Workload(Config):
 
     @property
     def name(self) -> str:
-        return f"{self.arch or self.checkpoint} {'training' if self.mode == 'train' else 'inference'}"
+        return f"{without_secrets(self.arch or self.checkpoint)} {'training' if self.mode == 'train' else 'inference'}"
 
     def checked_arrivals(self) -> Arrivals:
         """The workload's arrivals, after every check that needs no torch."""

@@ -143,3 +143,12 @@ def test_a_checkpoint_cannot_name_code_to_run():
     with pytest.raises(UsageError, match="Give the arch"):
         Server(Workload(checkpoint="theirs.ckpt"), "cpu")
     assert not Path("planted").exists()
+
+
+def test_a_secret_among_the_options_reaches_no_file_and_no_table(capsys, monkeypatch):
+    network = "import torch\n\ndef build(api_key):\n    return torch.nn.Conv2d(1, 2, 1)\n"
+    Path("keyed_network.py").write_text(network)
+    monkeypatch.syspath_prepend(".")
+    result = latency("--arch keyed_network.build:api_key=planted-value --image_size 4 --channels 1")
+    assert "keyed_network.build" in result["config"]["arch"]
+    assert "planted-value" not in json.dumps(result) + "".join(capsys.readouterr())
