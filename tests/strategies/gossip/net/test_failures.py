@@ -25,7 +25,7 @@ class Fault(L.Callback):
         if trainer.global_rank != self.rank or trainer.global_step != 3:
             return
         if self.kind == "nan":
-            batch.batches[0][0].fill_(torch.nan)
+            batch[0].fill_(torch.nan)
         elif self.kind == "sleep":
             time.sleep(500)
         else:
