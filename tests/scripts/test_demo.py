@@ -62,5 +62,7 @@ def test_without_any_copy_it_runs_on_generated_data_and_says_so(monkeypatch, cap
     demo.main(["--epochs", "1"])
     assert "GENERATED data" in capsys.readouterr().out.splitlines()[-1]
     out = Path("runs/demo-on-generated-data")
-    assert len(json.loads((out / "results.json").read_text())["node_accuracy"]) == 16
+    results = json.loads((out / "results.json").read_text())
+    assert len(results["node_accuracy"]) == 16
+    assert (results["config"]["algorithm"], results["config"]["graph"], results["fused"]) == ("auto", "ring", True)
     assert "synthetic" in (out / "report.html").read_text()
