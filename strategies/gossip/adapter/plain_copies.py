@@ -42,7 +42,8 @@ def _call_plainly(thing: Any, name: str, *args: Any) -> Any:
 @contextmanager
 def _plain(thing: Any) -> Iterator[None]:
     # The result may refer to the `__dict__`, so that is a new one.
-    attributes, view = vars(thing), thing.data if isinstance(thing, Tensor) else None
+    attributes = vars(thing)
+    view = thing.data if isinstance(thing, Tensor) else None
     object.__setattr__(thing, "__dict__", original_attributes(thing))
     if view is not None:
         # A view would take every node's weights along.

@@ -1,6 +1,5 @@
 """Whether a network's forward does more than compute. A fused pass runs its Python once, not once per node."""
 
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +7,13 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from litflock.strategies.gossip.execution.errors import ChangesState, NotFusable
 from litflock.strategies.gossip.execution.network import Network
-from litflock.strategies.gossip.site.streams import set_torch_state, torch_state
+from litflock.strategies.gossip.site.attributes.arrays import are_same_arrays
+from litflock.strategies.gossip.site.streams import drawn_outside_torch, set_torch_state, torch_state
 from litflock.strategies.gossip.site.torch_internals import address_of, edit_count
 
 _OUTPUT = frozenset({"print", "write", "writelines", "writerow", "send", "sendall"})
@@ -32,7 +31,9 @@ def watched_call(
     ]
     trained = [each for each in network.called.parameters() if each.requires_grad]
     frozen = [each for each in network.called.parameters() if not each.requires_grad]
-    settings, generators, others = network.settings(), torch_state(device), _other_generators()
+    settings = network.settings()
+    generators = torch_state(device)
+    others = drawn_outside_torch()
     contents = [(each, each.detach().clone()) for each in (*inputs, *trained)]
     versions = [_version(each) for each in frozen]
     buffer_contents = [each.clone() for _, _, each in buffers]
@@ -47,13 +48,13 @@ def watched_call(
         return result, ChangesState("the network's forward changes its own attributes, or a variable outside it")
     if written:
         return result, NotFusable(f"the network's forward calls {written[0]}")
-    if _other_generators() != others:
+    if drawn_outside_torch() != others:
         return result, NotFusable("the network's forward draws random numbers from NumPy or Python")
-    if versions != [_version(each) for each in frozen] or not all(_same(now, old) for now, old in contents):
+    if versions != [_version(each) for each in frozen] or not all(are_same_arrays(now, old) for now, old in contents):
         return result, NotFusable("the network's forward changes its weights or its inputs in place")
     for (table, key, buffer), old in zip(buffers, buffer_contents, strict=True):
         table[key] = buffer
-        if not _same(buffer, old):
+        if not are_same_arrays(buffer, old):
             buffer.data.copy_(old)
     set_torch_state(generators, device)
     return result, None
@@ -85,15 +86,5 @@ def _happens_once(frame: FrameType) -> bool:
     return False
 
 
-def _other_generators() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
-
-
 def _version(tensor: Tensor) -> Any:
     return address_of(tensor), edit_count(tensor)
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    first = first.detach()
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -33,7 +33,8 @@ class FusedForward:
     """Tries fx, which has the tuned kernels, and then the `others`. One that refuses a step stays out."""
 
     def __init__(self, network: Network, insists: bool, others: Sequence[Method] = ()) -> None:
-        self.network, self.insists = network, insists
+        self.network = network
+        self.insists = insists
         self._methods: list[Method] = [FxMethod(network), *others]
         self._refusals: dict[tuple[str, str], str] = {}
         self._harmless: Memo[bool] = Memo()

@@ -48,7 +48,8 @@ class Group:
     """The weights and random streams of the nodes that make `calls`. Nothing of theirs changes before `finish`."""
 
     def __init__(self, steps: Steps, calls: Sequence[Call], stacks: Mapping[str, Tensor], prefix: str) -> None:
-        self.steps, self.calls = steps, calls
+        self.steps = steps
+        self.calls = calls
         tensors = steps.nodes.tensors
         self._slots = [call.slot for call in calls]
         self._span = range(self._slots[0], self._slots[-1] + 1)
@@ -155,7 +156,8 @@ class Pass:
             self.group.backward([self.outputs[place] for place in places], stacked, rows, rows is not parties[-1])
 
     def _stacked_gradient(self, place: int, rows: list[int]) -> Tensor:
-        output, parts = self.outputs[place], [self.gradients[row].pop(place) for row in rows]
+        output = self.outputs[place]
+        parts = [self.gradients[row].pop(place) for row in rows]
         if len(rows) == len(output) and all(part.shape == output.shape[1:] for part in parts):
             return torch.stack(parts)
         stacked = output.new_zeros(output.shape)

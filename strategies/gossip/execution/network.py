@@ -61,7 +61,8 @@ class Network:
             return self.called
         # Any attribute that changes ends fusing, so this twin has only those that `forward` can reach.
         kind: type = type(self.called)
-        own, reached = vars(self.called), _names_in_reach(kind)
+        own = vars(self.called)
+        reached = _names_in_reach(kind)
         if needed := reached & _NEEDS_TRAINER:
             raise NotFusable(f"the module's forward uses {min(needed)!r}")
         twin = vars(self._bare)
@@ -79,7 +80,8 @@ class Network:
     @contextmanager
     def intercepted(self, interceptor: Interceptor) -> Iterator[None]:
         """Send the calls of the network to `interceptor` for a while."""
-        called, real = self.called, type(self.called).forward
+        called = self.called
+        real = type(self.called).forward
 
         # A method, so that a copy of the network that the step makes is bound to itself.
         @wraps(real)
@@ -88,7 +90,8 @@ class Network:
                 return real(network, *args, **kwargs)
             return interceptor(MethodType(real, network), args, kwargs)
 
-        vars(called)["forward"], self._is_intercepted = MethodType(forward, called), True
+        vars(called)["forward"] = MethodType(forward, called)
+        self._is_intercepted = True
         try:
             yield
         finally:
@@ -103,7 +106,8 @@ def _is_callable(part: nn.Module) -> bool:
 @cache
 def _names_in_reach(kind: type) -> frozenset[str]:
     """The names in `forward`, and in the methods and properties of the user's own that it names."""
-    names, pending = set(), ["forward"]
+    names = set()
+    pending = ["forward"]
     while pending:
         names.add(name := pending.pop())
         members = [getattr(member, "fget", member) for base in own_classes(kind) if (member := vars(base).get(name))]

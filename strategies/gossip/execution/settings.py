@@ -37,7 +37,9 @@ _MAX_DEPTH = 12
 _MAX_ELEMENTS = 2**18
 #: Their classes keep no state of the user's.
 _FRAMEWORKS = ("builtins", "torch", "lightning", "lightning_fabric", "pytorch_lightning", "transformers", "peft")
-_KEPT, _FREE_MISSES, _USES_PER_MISS = 8, 24, 50
+_KEPT = 8
+_FREE_MISSES = 24
+_USES_PER_MISS = 50
 
 Value = TypeVar("Value")
 
@@ -68,7 +70,8 @@ def settings_of(network: nn.Module) -> Any:
     """A snapshot of the layers, their attributes, and the outside variables that their methods name."""
     if has_global_hook():
         raise NotFusable("a hook is registered on all modules")
-    layers, kinds = dict(network.named_modules()), []
+    layers = dict(network.named_modules())
+    kinds = []
     for name, layer in layers.items():
         if has_hook(layer):
             raise NotFusable(f"{_describe(name, layer)} has a hook, which must see each node alone")
@@ -98,7 +101,8 @@ class AttributeWatch:
         self._tables = [vars(layer) for layer in self._plain]
         self._tables += [vars(layer)[key] for layer in self._plain for key in ("_modules", *LAYER_HOOKS)]
         self._entries = self._entries_now()
-        self._of_plain, self._of_others = _attributes_of(network, self._plain), _attributes_of(network, self._others)
+        self._of_plain = _attributes_of(network, self._plain)
+        self._of_others = _attributes_of(network, self._others)
 
     def differ_in(self, network: nn.Module) -> bool:
         entries = self._entries_now()
@@ -108,12 +112,15 @@ class AttributeWatch:
         return _attributes_of(network, self._others) != self._of_others
 
     def _entries_now(self) -> list[Any]:
-        filled, join = list(filter(None, self._tables)), itertools.chain.from_iterable
+        filled = list(filter(None, self._tables))
+        join = itertools.chain.from_iterable
         return [*map(type, self._plain), *filled, *join(filled), *join(map(dict.values, filled))]
 
 
 def _attributes_of(root: nn.Module, parts: Sequence[nn.Module]) -> Any:
-    read, snapshot, layers = _Reader().read, [], (root, *parts)
+    read = _Reader().read
+    snapshot = []
+    layers = (root, *parts)
     for layer in layers:
         own = _own_attributes(layer)
         if layer is root:
@@ -211,7 +218,8 @@ class _Reader:
     """Turns an attribute into a value that compares unequal once it has changed, and equal for a node's own copy."""
 
     def __init__(self) -> None:
-        self._left, self._depth = _MAX_VALUES, 0
+        self._left = _MAX_VALUES
+        self._depth = 0
         #: By `id`, with the object, so that its `id` is not given out again. None while it is being read.
         self._seen: dict[int, tuple[Any, Hashable]] = {}
 

@@ -24,7 +24,8 @@ class Stacked:
         calls = [Call(slot, [steps.batches[slot][0]], ONE_ARGUMENT) for slot in slots]
         if len({call.signature for call in calls}) > 1:
             return
-        forward, settings = self._forward, self._forward.network.settings()
+        forward = self._forward
+        settings = self._forward.network.settings()
         if not forward.is_screened(steps, calls[0], settings):
             yield from screen_first(forward, steps, calls[0], settings, point)
         with borrowed_generators(steps.device):

@@ -50,7 +50,8 @@ def open_block(frame: FrameType) -> str | None:
     It might hold a lock, a timer or a global switch, which the next node would find taken.
     """
     for caller, line in walk_stack(frame):
-        home, file = caller.f_globals.get("__name__", ""), caller.f_code.co_filename
+        home = caller.f_globals.get("__name__", "")
+        file = caller.f_code.co_filename
         if not home.startswith(("torch.", "litflock.strategies.")) and line in _lines_in_blocks(file):
             return f"{file}:{line}"
     return None

@@ -63,7 +63,8 @@ def is_aligned(tensor: Tensor) -> bool:
 
 def aligned_stack(values: Tensor, rows: int, device: torch.device | None = None) -> Tensor:
     """`[rows, *shape]` filled with `values`, of which the first dimension is 1 or `rows`. Each row is aligned."""
-    shape, per_line = values.shape[1:], max(1, ALIGNMENT // values.element_size())
+    shape = values.shape[1:]
+    per_line = max(1, ALIGNMENT // values.element_size())
     width = shape.numel() + -shape.numel() % per_line
     with torch.inference_mode(False):
         padded = torch.zeros(rows, width, dtype=values.dtype, device=device or values.device)
@@ -73,7 +74,9 @@ def aligned_stack(values: Tensor, rows: int, device: torch.device | None = None)
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
     """Whether two tensors are identical, NaN included, as one value on their device."""
     if first.is_complex():
-        first, second = torch.view_as_real(first), torch.view_as_real(second)
+        first = torch.view_as_real(first)
+        second = torch.view_as_real(second)
     kind = _SAME_WIDTH[first.element_size()]
-    first, second = first.detach().view(kind), second.detach().view(kind)
+    first = first.detach().view(kind)
+    second = second.detach().view(kind)
     return torch.tensor(torch.equal(first, second), device="cpu") if first.is_cpu else (first == second).all()

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,6 +71,11 @@ def set_numpy_state(state: Any) -> None:
         np.random.seed(state)
     else:
         np.random.set_state(state)
+
+
+def drawn_outside_torch() -> Any:
+    """Compares unequal once NumPy or `random` has drawn a number."""
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 @contextmanager

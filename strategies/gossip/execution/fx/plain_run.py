@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from litflock.strategies.gossip.execution.errors import NotFusable, attempt
-from litflock.strategies.gossip.execution.fx.tracing import forked_random
+from litflock.strategies.gossip.site.streams import borrowed_generators
 
 _FAILED = "the network's trace failed"
 
@@ -43,19 +43,19 @@ class _PlainRun(fx.Interpreter):
 
 def layouts_of(stand_in: nn.Module, graph: fx.Graph, batch: Tensor) -> dict[fx.Node, Layout]:
     plain = _PlainRun(stand_in, graph)
-    with torch.no_grad(), forked_random(batch.device):
+    with torch.no_grad(), borrowed_generators(batch.device):
         attempt(_FAILED, plain.run, batch)
     return plain.layouts
 
 
 def check_trace(stand_in: Any, graph: fx.Graph, batch: Tensor) -> None:
     """Code such as `isinstance(x, Tensor)` takes another turn under fx, which only a real run can show."""
-    with forked_random(batch.device):
+    with borrowed_generators(batch.device):
         expected = attempt("the network failed", stand_in.network, batch.clone())
     if not isinstance(expected, Tensor):
         raise NotFusable("the network returns something other than one tensor")
     expected = expected.detach()
-    with torch.no_grad(), forked_random(batch.device):
+    with torch.no_grad(), borrowed_generators(batch.device):
         actual = _PlainRun(stand_in, graph).run(batch.clone())
     slack = 1e-6 * expected.cpu().double().nan_to_num(0, 0, 0).abs().max().item()
     if actual.shape != expected.shape or not torch.allclose(actual, expected, atol=slack, equal_nan=True):

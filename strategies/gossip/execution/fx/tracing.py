@@ -2,14 +2,11 @@
 
 import copy
 import operator
-import pickle
-import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
@@ -18,6 +15,7 @@ from litflock.strategies.gossip.execution.errors import NotFusable, attempt
 from litflock.strategies.gossip.execution.fx.norms import layer_rule
 from litflock.strategies.gossip.execution.settings import own_classes, settings_of
 from litflock.strategies.gossip.execution.surroundings import no_checkpointing
+from litflock.strategies.gossip.site.streams import borrowed_generators, drawn_outside_torch, torch_state
 
 _UNTRACEABLE = "torch.fx cannot trace the network"
 _METADATA = frozenset({"shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_cuda", "requires_grad"})
@@ -90,31 +88,12 @@ class _NoEagerWeights(TorchFunctionMode):
 
 
 @contextmanager
-def forked_random(device: torch.device) -> Iterator[None]:
-    """Leaves torch's generators as it found them."""
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-        yield
-
-
-def _random_states(device: torch.device) -> bytes:
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
-
-
-@contextmanager
 def _no_random_draws(device: torch.device) -> Iterator[None]:
-    python, numpy, before = random.getstate(), np.random.get_state(), _random_states(device)
-    try:
-        with forked_random(device):
-            yield
-            if _random_states(device) != before:
-                raise NotFusable("the network's forward draws random numbers other than by dropout")
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    of_torch, of_others = torch_state(device), drawn_outside_torch()
+    with borrowed_generators(device):
+        yield
+        if drawn_outside_torch() != of_others or not all(map(torch.equal, torch_state(device), of_torch)):
+            raise NotFusable("the network's forward draws random numbers other than by dropout")
 
 
 def _length(value: Any) -> Any:

@@ -38,7 +38,8 @@ def result_for(
     """
     parts = done.parts(row)
     places = [place for place, output in enumerate(done.outputs) if output.requires_grad]
-    gradients, count = done.gradients, len(parts)
+    gradients = done.gradients
+    count = len(parts)
 
     def on_backward(found: Gradients) -> Gradients:
         by_place = {place: each for place, each in zip(places, found, strict=True) if each is not None}
@@ -60,7 +61,8 @@ def recomputed_gradients(
     gradients: Gradients,
 ) -> Gradients:
     """For a step that differentiates by itself, as for a gradient penalty: make its call again, for real."""
-    wants_graph, buffers = torch.is_grad_enabled(), [(each, each.clone()) for each in network.buffers()]
+    wants_graph = torch.is_grad_enabled()
+    buffers = [(each, each.clone()) for each in network.buffers()]
     args, kwargs = call.structure.build(call.tensors)
     with borrowed_generators(device), torch.enable_grad(), precision:
         assert call.random is not None

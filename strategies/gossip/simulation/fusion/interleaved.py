@@ -162,7 +162,8 @@ class _InterleavedStep:
         except NotFusable as reason:
             self.refusal = self.refusal or reason
         except Exception as error:
-            self.refusal, self._failure = NotFusable("the network failed"), error
+            self.refusal = NotFusable("the network failed")
+            self._failure = error
         return None
 
     def _serve(self, waiting: list[_Node]) -> None:
@@ -178,7 +179,8 @@ class _InterleavedStep:
     # What follows runs inside the user's step, in place of the network's forward.
 
     def _on_call(self, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        node, steps = self._current, self._steps
+        node = self._current
+        steps = self._steps
         if node is None or node.is_in_network or getcurrent() is not node.task:
             return real(*args, **kwargs)
         self.calls_network = True
@@ -219,11 +221,14 @@ class _InterleavedStep:
         return Call(node.slot, tensors, structure, torch_state(device))
 
     def _wait(self, node: _Node, call: Call) -> tuple[Pass, int] | None:
-        node.call, node.answer = call, None
+        node.call = call
+        node.answer = None
         of_numpy, of_python = numpy_state(), random.getstate()
         assert node.task.parent is not None
         node.task.parent.switch()
-        answer, node.call, node.answer = node.answer, None, None
+        answer = node.answer
+        node.call = None
+        node.answer = None
         state = call.random if answer is None else answer[0].group.calls[answer[1]].random
         assert state is not None
         set_torch_state(state, self._steps.device)

@@ -104,7 +104,8 @@ def copy_of(value: Any, keeps: Keeps, substitutes: dict[int, Any] | None = None)
 
 def contents(value: Any, keeps: Keeps) -> Iterator[tuple[Any, Kind]]:
     """The value and all in it that is no constant, through the containers and objects that a copy would enter."""
-    pending, seen = [value], set()
+    pending = [value]
+    seen = set()
     while pending:
         thing = pending.pop()
         if type(thing) in PRIMITIVES or id(thing) in seen or (kind := kind_of(thing)) is Kind.CONSTANT:

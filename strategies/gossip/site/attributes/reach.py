@@ -174,7 +174,9 @@ class _Search:
             self._give_up(name, "a function holds it", content)
 
     def _count_items(self, container: Any) -> int:
-        pending, seen, count = [container], {id(container)}, 0
+        pending = [container]
+        seen = {id(container)}
+        count = 0
         while pending and count <= _MAX_ITEMS_COPIED:
             for _, item in items_of(pending.pop()):
                 count += 1

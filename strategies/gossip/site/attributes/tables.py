@@ -67,7 +67,8 @@ def tables_of(thing: Any, name: str, stored: Collection[int] = (), shared: Colle
         return [table]
     table.shared = shared or LAYER_KEYS
     if isinstance(thing, Metric):
-        table.shared, table.is_reset = LAYER_KEYS | {"distributed_available_fn"}, partial(_is_reset, thing)
+        table.shared = LAYER_KEYS | {"distributed_available_fn"}
+        table.is_reset = partial(_is_reset, thing)
     registries = [each for key in _LAYER_REGISTRIES if isinstance(each := vars(thing).get(key), dict)]
     return [
         table,
@@ -131,5 +132,6 @@ class QuietTables:
         if sizes != self._sizes:
             resized = compress(self.tables, map(ne, sizes, self._sizes))
             grown = [table for table in resized if table.own().keys() != table.base.keys()]
-            found, self._sizes = found + grown, self._sizes if grown else sizes
+            found += grown
+            self._sizes = self._sizes if grown else sizes
         return list(dict.fromkeys(found)) if found else found

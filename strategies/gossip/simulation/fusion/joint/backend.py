@@ -22,7 +22,8 @@ class Joint:
     """What it refuses is still fused, with turns, so it says nothing to the user."""
 
     def __init__(self, forward: FusedForward) -> None:
-        self._forward, self._network = forward, forward.network
+        self._forward = forward
+        self._network = forward.network
         #: Why the nodes take turns from now on.
         self.refusal: str | None = None
         #: The torch functions of each way through the step that has been compared with a plain run.
@@ -31,7 +32,9 @@ class Joint:
     def run(self, steps: Steps, slots: range, point: Tensor | None) -> Iterator[list[Any]]:
         if self.refusal is not None or not steps.is_training:
             return
-        settings, step, size = self._network.settings(), None, 0
+        settings = self._network.settings()
+        step = None
+        size = 0
         with self._giving_way(), steps.precision():
             if (batches := _stacked([steps.batches[slot] for slot in slots])) is not None:
                 step = JointStep.begun(self._network, steps.name, batches)
@@ -43,7 +46,8 @@ class Joint:
         with self._giving_way(), borrowed_generators(steps.device):
             size = self._forward.group_size(steps, calls[0], settings)
         for start in range(0, len(slots), size) if size else ():
-            rows, outputs = slice(start, start + size), None
+            rows = slice(start, start + size)
+            outputs = None
             try:
                 with self._giving_way(), _buffers_put_back_on_failure(steps, slots[rows]):
                     passes = self._passes(steps, calls[rows], settings, point)

@@ -53,7 +53,10 @@ class Seal:
     def __init__(
         self, module: nn.Module, network: nn.Module, on_call: Callable[..., Any], on_log: Callable[..., None]
     ) -> None:
-        self._module, self._network, self._on_call, self._on_log = module, network, on_call, on_log
+        self._module = module
+        self._network = network
+        self._on_call = on_call
+        self._on_log = on_log
         #: Each value with its stand-in, by the value's id. One value has one stand-in, so that `is` stays true.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         self._reads: list[tuple[Callable[[], Any], Any]] = []

@@ -62,7 +62,9 @@ class JointStep:
 
     def agrees_with_plain(self, answers: Stacks, results: Stacks) -> bool:
         """Runs the last node's step without vmap, and compares the values and the gradients."""
-        batch, answer, joint = self.batches.at(-1), answers.at(-1), results.at(-1)
+        batch = self.batches.at(-1)
+        answer = answers.at(-1)
+        joint = results.at(-1)
         plain = self._run(batch, answer)
         tolerance = tolerance_for(batch.tensors[0].device, [*batch.tensors, *answer.tensors, *plain.tensors])
         for got, wanted in ((self.arguments.at(-1), self._run(batch, None)), (joint, plain)):
@@ -73,7 +75,8 @@ class JointStep:
         return is_close(gradient_along(joint.tensors, leaves, True), gradient_along(plain.tensors, leaves), tolerance)
 
     def _for_all(self, answers: Stacks | None) -> Stacks:
-        count, structures = len(self.batches.tensors[0]), []
+        count = len(self.batches.tensors[0])
+        structures = []
 
         def one_node(batch: list[Tensor], answer: list[Tensor]) -> list[Tensor]:
             with _StepRules(count) as rules:
@@ -106,7 +109,8 @@ class JointStep:
             # A copy, since the step may go on to change the value in place.
             logs.append(((name, value.clone() if isinstance(value, Tensor) else value, *args), kwargs))
 
-        own_batch, output = batch.value(), None
+        own_batch = batch.value()
+        output = None
         self._seal = Seal(self.network.module, self.network.called, on_call, on_log)
         with suppress(_ReachedNetwork):
             # The batch's index is sealed, since a resumed run would meet a rare branch at another time.

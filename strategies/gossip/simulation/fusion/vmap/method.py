@@ -47,7 +47,8 @@ class VmapMethod:
         self._plans: Memo[_Plan] = Memo()
 
     def group_size(self, call: Call, nodes: int, settings: Hashable, group_of: GroupOf) -> int:
-        plan, size = self._plan(call, settings, group_of), _input_size(call)
+        plan = self._plan(call, settings, group_of)
+        size = _input_size(call)
         kept = max(1, plan.weights + round(size * (plan.linear_outputs + plan.convolution_outputs)))
         if not all(each.is_cpu for each in call.tensors):
             most = _KEPT_ON_ACCELERATOR // kept
@@ -80,7 +81,8 @@ class VmapMethod:
         key = settings, call.structure, torch.is_grad_enabled()
         if plan := self._plans.get(key):
             return plan
-        network, group = self._network.current(), group_of([call])
+        network = self._network.current()
+        group = group_of([call])
         if any(isinstance(layer, nn.RNNBase) for layer in network.modules()):
             raise NotFusable("the network has a recurrent layer, whose kernel takes one set of weights")
         with torch.no_grad():
@@ -103,7 +105,8 @@ class VmapMethod:
         longest = max(calls, key=lambda call: call.tensors[places[0]].shape[1])
         key = padding.signature_without_length(longest), places
         if key not in plan.paddings and (length := padding.trial_length(longest, places)):
-            network, plan.paddings[key] = self._network.current(), None
+            network = self._network.current()
+            plan.paddings[key] = None
             how = Padding(padding.fills_for(network, longest, places))
             # Half of the trial is padding, so that any effect of it stands out from the rounding.
             kept = length // 2 + 1
@@ -131,7 +134,8 @@ class VmapMethod:
                 yield from self._by_branch(side, group_of, how)
 
     def _pass(self, group: Group, how: Padding | None) -> Pass:
-        calls, lengths = group.calls, None
+        calls = group.calls
+        lengths = None
         columns = list(zip(*(call.tensors for call in calls), strict=True))
         if how is None:
             inputs = [group.inputs(place) for place in range(len(columns))]

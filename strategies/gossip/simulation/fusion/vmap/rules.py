@@ -48,7 +48,10 @@ class NodeRules(TorchFunctionMode):
 
     def __init__(self, count: int, random: NodeRandom, lengths: Lengths | None, on_show: Collection[int]) -> None:
         super().__init__()
-        self._count, self._random, self._lengths, self._on_show = count, random, lengths, on_show
+        self._count = count
+        self._random = random
+        self._lengths = lengths
+        self._on_show = on_show
         self._level = current_level()
         #: The elements that one node's linear layers, and its convolutions, have put out.
         self.linear_outputs = self.convolution_outputs = 0
@@ -65,7 +68,8 @@ class NodeRules(TorchFunctionMode):
         """The very call that each node would make alone, on its own random stream and without padding."""
         tensors, structure = flatten((args, kwargs))
         stacks = [stack_of(each) if is_per_node(each) else None for each in tensors]
-        lengths, results = self._lengths, []
+        lengths = self._lengths
+        results = []
         dims = [
             lengths.dims_of((func.__name__, place), each.shape) if lengths else () for place, each in enumerate(tensors)
         ]
@@ -125,7 +129,8 @@ class NodeRules(TorchFunctionMode):
         if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             return attempt(FAILED, F.linear, input, weight, bias)
         if is_per_node(weight):
-            rows, weights = self._stack(input).reshape(self._count, -1, input.shape[-1]), stack_of(weight)
+            rows = self._stack(input).reshape(self._count, -1, input.shape[-1])
+            weights = stack_of(weight)
             biases = None if bias is None else self._stack(bias)
             if (product := _compiled(kernels.linear, rows, weights, biases)) is None:
                 product = rows.bmm(weights.mT) if biases is None else torch.baddbmm(biases[:, None], rows, weights.mT)
@@ -211,8 +216,10 @@ class NodeRules(TorchFunctionMode):
         is_usual &= input.dtype in (torch.float32, torch.float64) and options["reduction"] == "mean"
         if not is_usual or any(options[name] is not None for name in ("weight", "size_average", "reduce")):
             return self.cast_first(func, input, target, **options)
-        rows, targets = stack_of(input).flatten(0, 1), self._stack(target)
-        ignored, losses = options["ignore_index"], None
+        rows = stack_of(input).flatten(0, 1)
+        targets = self._stack(target)
+        ignored = options["ignore_index"]
+        losses = None
         if not options["label_smoothing"]:
             losses = _compiled(kernels.cross_entropy, rows, targets.flatten(), ignored)
         if losses is None:

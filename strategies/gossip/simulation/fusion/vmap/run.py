@@ -45,7 +45,8 @@ def run_stacked(
     found: dict[str, Any] = {}
 
     def one_node(_: Tensor, own: list[Tensor], own_inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        named, (args, kwargs) = dict(zip([*parameters, *buffers], own, strict=True)), structure.build(own_inputs)
+        named = dict(zip([*parameters, *buffers], own, strict=True))
+        args, kwargs = structure.build(own_inputs)
         found["rules"] = rules = NodeRules(count, random, lengths, on_show)
         with rules:
             result = attempt(FAILED, torch.func.functional_call, network, named, args, kwargs, tie_weights=False)
