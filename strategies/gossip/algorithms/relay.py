@@ -151,10 +151,12 @@ class Relay(Algorithm):
 
     def _stretch_sums(self, step: Step, factor: float) -> Tensor:
         """The sums received, with each model in them `factor` times as far from the receiver's own."""
-        sums = step.link_state["received"].clone()
+        received = step.link_state["received"]
         size = step.x.shape[1]
-        counts = self._graph.nodes - self._senders(step) if self._is_reliable else sums[:, size : size + 1]
-        sums[:, :size].lerp_(counts * step.x.index_select(0, step.links.owner), 1 - factor)
+        counts = self._graph.nodes - self._senders(step) if self._is_reliable else received[:, size : size + 1]
+        own = self._with_tallies(step, step.x).index_select(0, step.links.owner).mul_(counts)
+        own[:, size:] = received[:, size:]
+        sums = torch.lerp(received, own, 1 - factor, out=own)
         step.state["total"] = sum_by_node(sums, step)
         return sums
 
