@@ -1,7 +1,6 @@
 """The files of one run."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,6 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.results = self.path / "results.json"
         self.checkpoint = self.path / "last.ckpt"
-        #: Where the first releases kept the nodes of a large checkpoint.
-        self.shards = self.path / "last.ckpt.nodes"
         self.metrics = self.path / "metrics.csv"
         self.settings = self.path / "config.yaml"
 
@@ -51,8 +48,6 @@ class RunFolder:
         stale = [self.results, self.checkpoint, self.metrics] if fresh else []
         for file in [*stale, *scratch_files(self.checkpoint)]:
             file.unlink(missing_ok=True)
-        if fresh:
-            shutil.rmtree(self.shards, ignore_errors=True)
         kept = {name: value for name, value in settings.items() if name not in ("resume", "overwrite", "recipe")}
         text = yaml.safe_dump(header | kept, sort_keys=False, allow_unicode=True)
         # A resume needs the secrets, so this one file has them.

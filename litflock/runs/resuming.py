@@ -34,7 +34,7 @@ def fixed_settings(settings: Mapping[str, Any], processes: int) -> dict[str, Any
     return fixed
 
 
-def stored_choices(fixed: Mapping[str, Any] | None) -> dict[str, Any]:
+def stored_choices(fixed: Mapping[str, Any]) -> dict[str, Any]:
     """What a gossip run keeps unless a flag names another. Every rank calls it, and one with no checkpoint is told."""
     own = {name: fixed.get(name) for name in ("algorithm", "graph", "nodes")} if fixed else {}
     # Any other graph is a path, which stays on its host.

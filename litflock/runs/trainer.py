@@ -21,7 +21,6 @@ from litflock.common.registry import Registry
 from litflock.config.parser import CommandParser
 from litflock.launching.group import device_of_rank
 from litflock.launching.lightning import plain_trainer
-from litflock.launching.lightning import quiet_lightning as quiet_lightning
 from litflock.launching.world import World
 from litflock.power.config import numbers
 from litflock.runs import gossip

@@ -132,7 +132,7 @@ class _Training:
         if job.strategy != "gossip":  # So a gossip recipe with `--strategy single` is its baseline on the pooled data.
             config = config.replace(**{name: None for name in config.gossip_choices() if config.why_unused(name)})
         else:
-            config = config.with_defaults(**resuming.stored_choices(self.saved and self.saved.fixed_settings))
+            config = config.with_defaults(**resuming.stored_choices(self.saved.fixed_settings if self.saved else {}))
             refuse_hidden(config.settings())
         config = defaults.with_run_defaults(config)
         seed_everything(job.seed, verbose=False)

@@ -176,7 +176,8 @@ class Membership(threading.Thread):
                 self._wake.wait(min(_LOOK_SECONDS, max(_QUICKEST_LOOK_SECONDS, waited / 10)))
             self._send_beat(self.store)
             if self._has_finished:
-                self.store.multi_set([_FINISHED, f"{_FINISHED}/{self.rank}"], ["", ""])
+                self.store.set(f"{_FINISHED}/{self.rank}", "")
+                self.store.set(_FINISHED, "")
         except RuntimeError:
             self._lose_store()
 
