@@ -33,6 +33,7 @@ from litflock.strategies.gossip.adapter.loaders import Readers, evaluation_loade
 from litflock.strategies.gossip.adapter.optimizer_modes import switch_modes_per_node
 from litflock.strategies.gossip.adapter.own_collectives import hide_process_groups
 from litflock.strategies.gossip.adapter.presence import presence_for
+from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
 from litflock.strategies.gossip.adapter.rejoining import Rejoining
 from litflock.strategies.gossip.adapter.resuming import share_checkpoint
 from litflock.strategies.gossip.adapter.run import Run
@@ -331,6 +332,9 @@ class GossipStrategy(SavingStrategy):
 
     def _begin_fit(self, run: Run, section: dict[str, Any] | None) -> None:
         previous, self._fit = self._fit, None
+        if not (self._names_graph or section) and self.algorithm.name == "auto" and is_private(run.trainer):
+            # A relay's delay changes the length of a step, for which the clipping and the noise have been set.
+            self._topology = build_topology("full", self.nodes)
         fit = Fit(run, self.algorithm, self._given_topology(), section, self.events)
         self._rejoining = Rejoining(fit, run.channel) if isinstance(run.channel, LivingEnd) else None
         if self._rejoining:

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from litflock.common.checkpoints import on_cpu
-from litflock.common.messages import decode, encode
+from litflock.common.messages import decode
 from litflock.strategies.gossip.adapter import handover, internals
 from litflock.strategies.gossip.adapter.agreement import describe_model, describe_training, first_difference
 from litflock.strategies.gossip.adapter.sections import with_records
@@ -70,7 +70,7 @@ class Rejoining:
         for rank in hosts.newcomers(members):
             donor, node = self._donor(rank, hosts.staying(members))
             if donor == self._channel.rank and run.options.presence.on_failure == "continue":
-                hosts.hand_over(members[rank], encode(self._checkpoint_for(rank, node)))
+                self._channel.hand_over(members[rank], self._checkpoint_for(rank, node))
 
     def begin_batch(self) -> None:
         members, self._members = self._members, None

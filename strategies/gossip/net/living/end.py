@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from litflock.common.errors import UsageError
+from litflock.common.messages import encode
 from litflock.strategies.gossip.errors import PeerError
 from litflock.strategies.gossip.net.channel import Channel, Exchange
 from litflock.strategies.gossip.net.living.exchanges import Exchanges
@@ -136,6 +138,11 @@ class LivingEnd(Channel):
     @override
     def write_files(self, write: Callable[[], None]) -> None:
         self.hosts.write_files(write)
+
+    def hand_over(self, token: str, parcel: Any) -> None:
+        """Only this process calls it, for the one with this token that is about to be let in."""
+        self.sent["checkpoint"] += len(message := encode(parcel))
+        self.hosts.hand_over(token, message)
 
     @override
     def begin_graph(self) -> None:
