@@ -143,6 +143,24 @@ def test_a_writer_that_froze_after_its_last_question_has_nothing_to_put_in_place
     assert file.read_text() == "new"
 
 
+def test_the_same_line_resumes_after_all_have_died_and_a_host_may_die_in_its_set_up():
+    with Job(own_store=False) as job:
+        hosts = [job.start(rank, in_step(signal.SIGKILL, 5)) for rank in range(2)]
+        assert all(host.status() for host in hosts) and saved_step() == 3
+        before = files()
+        refused = [job.start(rank, flags=flags) for rank, flags in enumerate(["--lr 0.5", "--epochs 3"])]
+        assert [host.status() for host in refused] == [2, 2] and files() == before
+
+        first, _ = job.start(0), job.start(1, at(GossipStrategy, "setup", signal.SIGKILL))
+        assert first.status() == 0, first.output
+        results = json.loads(Path("run/results.json").read_text())
+        assert (results["resumed_at_step"], results["steps"]) == (3, 6)
+        # The step of the switch to the smaller graph depends on when the loss is noticed.
+        assert [(each["nodes"], each["to_step"]) for each in results["absences"]] == [([2, 3], None)]
+        late = job.start(1)
+        assert late.status() == 0 and "finished already" in late.output
+
+
 def test_a_script_learns_of_the_end_from_its_folder_once_and_can_then_start_a_new_job():
     with Job(own_store=False, script=True) as job:
         first, _ = job.start(0), job.start(1, at(GossipStrategy, "setup", signal.SIGKILL))
