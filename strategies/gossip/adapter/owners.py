@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter.internals import HPARAMS_KEY, MODULE_KEYS, OPTIMIZER_KEYS
+from litflock.strategies.gossip.site.attributes.reach import class_attributes
 from litflock.strategies.gossip.site.attributes.sharing import is_marked
 from litflock.strategies.gossip.site.attributes.tables import COPY_KEYS, Table, tables_of
 from litflock.strategies.gossip.site.store import Owners
@@ -89,10 +90,18 @@ def _layer_tables(layer: nn.Module, name: str, stored: Collection[int]) -> list[
         return []
     if not is_instance(layer, LightningModule):
         return tables_of(layer, name, stored)
+    _adopt_class_attributes(layer)
     if not isinstance(hparams := layer.hparams, dict) or is_marked(hparams):
         return tables_of(layer, name, stored, MODULE_KEYS - {HPARAMS_KEY})
     table = Table(live=hparams, name=f"{name}.hparams".lstrip("."), is_data=True)
     return [*tables_of(layer, name, stored, MODULE_KEYS), table]
+
+
+def _adopt_class_attributes(module: nn.Module) -> None:
+    """`outputs = []` in the class's body is meant as `self.outputs = []`, since plain Lightning has one module."""
+    for key, holder in class_attributes(type(module)).items():
+        if not isinstance(value := vars(holder)[key], nn.Module | nn.Parameter):
+            vars(module).setdefault(key, value)
 
 
 def _optimizer_tables(optimizer: Any) -> list[Table]:

@@ -160,14 +160,12 @@ class _Search:
                 self._watch_captured(f"{name}.{variable}", partial(in_cell, cell))
 
     def _watch_class_attributes(self, table: Table) -> None:
-        """`self.outputs.append(...)` may reach a list that the class holds."""
-        for cls in type(table.owner).__mro__:
-            if cls not in self._classes and not _is_framework(cls.__module__):
-                self._classes.add(cls)
-                for key, value in vars(cls).items():
-                    if not key.startswith("__") and kind_of(value) in (Kind.CONTAINER, Kind.ARRAY, Kind.OBJECT):
-                        read = partial(vars(cls).get, key)
-                        self._give_up(f"{cls.__name__}.{key}", "it belongs to the class", read)
+        if (cls := type(table.owner)) in self._classes:
+            return
+        self._classes.add(cls)
+        for key, holder in class_attributes(cls).items():
+            if key not in table.live:
+                self._give_up(f"{holder.__name__}.{key}", "it belongs to the class", partial(vars(holder).get, key))
 
     def _watch_captured(self, name: str, content: Callable[[], Any]) -> None:
         if type(content()) in PRIMITIVES or not self._keeps(content()):
@@ -251,6 +249,18 @@ class _Search:
         if thing is not None and not self._keeps(thing):
             self._kept[id(thing)] = thing
             self._found.kept.append(id(thing))
+
+
+def class_attributes(cls: type) -> dict[str, type]:
+    """The names of the mutable values that an instance finds on its class, each with the class that holds it."""
+    holders = {key: base for base in reversed(cls.__mro__) for key in vars(base) if not key.startswith("__")}
+    return {
+        key: base
+        for key, base in holders.items()
+        if not _is_framework(base.__module__)
+        and kind_of(vars(base)[key]) in (Kind.CONTAINER, Kind.ARRAY, Kind.OBJECT)
+        and not hasattr(type(vars(base)[key]), "__get__")
+    }
 
 
 def _is_framework(package: str) -> bool:

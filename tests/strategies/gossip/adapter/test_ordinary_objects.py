@@ -93,15 +93,33 @@ def test_what_cannot_be_copied_is_named_if_a_step_changes_it():
     def act(module):
         next(module.schedule)
         module.advance()
-        module.outputs.append(1)
+        module.helper.outputs.append(1)
 
-    class Careless(Acting):
+    class Careless:
         outputs, sizes = [], [1, 2]
 
-    module = Careless(act, schedule=(step / 2 for step in range(99)), advance=counter(), idle=(x for x in ()))
+    schedule = (step / 2 for step in range(99))
+    module = Acting(act, helper=Careless(), schedule=schedule, advance=counter(), idle=(x for x in ()))
     _, told = fit_and_warnings(module)
     assert sorted(each.split()[0] for each in told) == ["`Careless.outputs`", "`advance.count`", "`schedule`"]
     assert all("all nodes of a process share it" in each for each in told)
+
+
+def test_what_a_module_finds_on_its_class_is_per_node_until_it_is_marked():
+    def act(module):
+        for values in (module.outputs, module.meter.values, module.seen):
+            values.append(module.trainer.strategy.current_node)
+
+    class Base(Acting):
+        outputs, meter = [], Meter()
+
+    class Terse(Base):
+        seen = shared([])
+
+    strategy, told = fit_and_warnings(Terse(act))
+    assert told == []
+    assert strategy.map_nodes(lambda m: (m.outputs, m.meter.values)) == [([n] * 6, [n] * 6) for n in range(NODES)]
+    assert sorted(Terse.seen) == sorted([*range(NODES)] * 6)
 
 
 def test_a_large_array_that_first_changes_late_is_per_node():
