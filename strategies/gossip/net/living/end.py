@@ -99,7 +99,7 @@ class LivingEnd(Channel):
     @property
     @override
     def present(self) -> list[int]:
-        return list(self.hosts.present)
+        return [self.rank] if self.hosts.is_alone else list(self.hosts.present)
 
     @property
     @override

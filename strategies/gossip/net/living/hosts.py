@@ -59,7 +59,7 @@ class Hosts:
         #: The members as of the latest switch, of which `view` counts how many there have been.
         self.switched_to = dict(self.present)
         self._switch: Poll | None = None
-        self._is_alone = self._is_closed = False
+        self.is_alone = self._is_closed = False
         membership.on_look, membership.after_look = self._follow_membership, self._close_dead_links
         membership.start()
         atexit.register(self._close_at_exit)
@@ -98,16 +98,16 @@ class Hosts:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Within the block, collectives involve no other process."""
-        self._is_alone = True
+        self.is_alone = True
         try:
             yield
         finally:
-            self._is_alone = False
+            self.is_alone = False
 
     def collect(self, payloads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Send bytes to some ranks, and agree on who is still there. Returns what each of those others sent here."""
         others = {rank: token for rank, token in self.present.items() if rank != self.rank}
-        if self._is_alone or not others:
+        if self.is_alone or not others:
             return {}
         self._collectives += 1
         label = _COLLECTIVE, self.view, self._collectives, 0

@@ -40,14 +40,17 @@ def test_the_living_close_the_ring_and_a_node_returns_as_its_neighbour():
 
 def test_a_late_message_is_an_earlier_rounds():
     (h, c, start), faults, sent = problem(5), FaultSchedule(late=0.4, late_steps=2, seed=1), []
-    x = np.tile(start, (5, 1))
+    x, late_messages = np.tile(start, (5, 1)), 0
     for step in range(10):
         sent.append(x - 0.1 * h * (x - c))
-        heard = np.stack([sent[max(0, step - age)][node] for node, age in enumerate(faults.ages(5, step))])
+        # A stored run resumes under the same draws, so they are pinned here.
+        is_late = np.random.RandomState([1, 1, step]).random_sample(5) < 0.4
+        late_messages += is_late.sum()
+        heard = np.stack([sent[max(0, step - 2 * late)][node] for node, late in enumerate(is_late)])
         x = ring(5) @ heard + (sent[-1] - heard) / 3
     strategy = fit_quadratic(h, c, Quadratic(start, [0.1] * 10), faults=faults, max_staleness=2)
     np.testing.assert_allclose(weights_of(strategy), x, atol=1e-12)
-    assert 10 < sum(np.count_nonzero(faults.ages(5, step)) for step in range(10)) < 30
+    assert 10 < late_messages < 30
 
 
 def test_logs_validation_and_checkpoints_cover_the_living_and_all_resume():

@@ -191,7 +191,8 @@ def written_for_ddp():
 
 def test_loaders_that_shard_themselves_by_rank_lose_nothing():
     dealt = [[[0, 1], [4, 5], [0, 1]], [[2, 3], [6, 7], [2, 3]], [[100, 101], [102, 103], [104, 105]]]
-    assert run_ranks(written_for_ddp, 2)[0] == [dealt, dealt, [28 + 615] * 3, [36] * 3]
+    # No validation record leaves its process, so a stream that differs by rank scores the nodes that are there.
+    assert run_ranks(written_for_ddp, 2)[0] == [dealt, dealt, [28, 28, 615], [36] * 3]
 
 
 class Passes(IterableDataset):

@@ -53,7 +53,13 @@ def test_mixing_and_swapping_under_any_placement():
 
 def messages_of_one_step():
     sent, isend = [], dist.isend
-    dist.isend = lambda tensor, rank, group: (sent.append((rank, len(tensor))), isend(tensor, rank, group))[1]
+
+    def recording(tensor, rank, *more):
+        if tensor.ndim == 2:
+            sent.append((rank, len(tensor)))
+        return isend(tensor, rank, *more)
+
+    dist.isend = recording
     gossip(Classifier(), devices=2, max_steps=1)
     return sent
 
