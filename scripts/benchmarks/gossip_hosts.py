@@ -20,7 +20,8 @@ from litflock.scripts.benchmarks.timing import StepClock, bare_trainer, silence_
 from litflock.strategies import GossipStrategy
 
 WARMUP = 10
-BATCH = torch.randn(32, 1, 28, 28), torch.randint(10, [32])
+# Every host needs the same set, which gossip deals out.
+BATCH = torch.randn(32, 1, 28, 28, generator=torch.Generator().manual_seed(0)), torch.arange(32) % 10
 
 
 def seconds_in_lightning(strategy: Callable[[], Any], steps: int) -> float:
