@@ -42,16 +42,19 @@ def encode(value: Any) -> Tensor:
     return message
 
 
-def decode(message: Tensor, device: torch.device | None = None) -> Any:
-    """The value. Tensors that lay on the sender's accelerator go to `device`, if that is given."""
+def decode(message: Tensor, device: torch.device | None = None, as_views: bool = False) -> Any:
+    """The value. Tensors that lay on the sender's accelerator go to `device`, if that is given.
+
+    Views of the message save a copy, but keep all of it alive, and would take it along into a checkpoint.
+    """
     try:
         start = 8 + int.from_bytes(message[:8].numpy().tobytes(), "little")
         tree, layouts = json.loads(message[8:start].numpy().tobytes())
         tensors = []
         for name, shape in layouts:
             size = math.prod(shape) * _DTYPES[name].itemsize
-            # A view would keep the whole message alive, and take it along into a checkpoint.
-            tensors.append(message[start : start + size].view(_DTYPES[name]).view(shape).clone())
+            view = message[start : start + size].view(_DTYPES[name]).view(shape)
+            tensors.append(view if as_views else view.clone())
             start += _padded(size)
         if start != len(message):
             raise ValueError(f"it has {len(message)} bytes, and its header says {start}")

@@ -6,7 +6,6 @@ cannot be that prefix, because it differs from host to host.
 """
 
 import atexit
-import os
 import time
 import uuid
 from datetime import timedelta
@@ -15,12 +14,6 @@ import torch
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.05
-
-
-def join_torchrun_group(use_cuda: bool, timeout: timedelta, backend: str | None = None) -> None:
-    """Under torchrun, make the default process group, which Lightning then uses. Otherwise do nothing."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        join_group(torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_cuda else None, timeout, backend)
 
 
 def join_group(gpu: torch.device | None, timeout: timedelta, backend: str | None = None) -> None:

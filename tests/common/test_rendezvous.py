@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 
-from litflock.common.rendezvous import join_torchrun_group, store_of_this_attempt
+from litflock.common.rendezvous import join_group, store_of_this_attempt
 
 
 def one_attempt(port, late_rank):
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     if int(os.environ["RANK"]) == late_rank:
         time.sleep(0.3)
-    join_torchrun_group(use_cuda=False, timeout=timedelta(seconds=200))
+    join_group(None, timedelta(seconds=200))
     total = torch.ones(())
     dist.all_reduce(total)
     dist.barrier()

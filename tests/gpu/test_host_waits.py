@@ -67,5 +67,7 @@ def test_syncs_copies_and_the_optimizers_operations_do_not_grow_with_the_nodes(c
     more = many - few
     assert not more.syncs and not more.copies
     assert many.copies.total() == 1 and not many.unpinned_copies
-    stepping = [sum(n for line, n in step.operations.items() if ".simulation.optimizers:" in line) for step in (few, many)]
+    stepping = [
+        sum(n for line, n in step.operations.items() if ".simulation.optimizers:" in line) for step in (few, many)
+    ]
     assert 0 < stepping[0] == stepping[1] <= 15

@@ -111,11 +111,11 @@ class Channel:
             merged.update(part)
         return [merged.get(node) for node in range(len(self.ranks))]
 
-    def deliver(self, tag: Tag, values: Mapping[int, Any]) -> dict[int, Any]:
+    def deliver(self, tag: Tag, values: Mapping[int, Any], as_views: bool = False) -> dict[int, Any]:
         """Send each value to its rank alone. Returns what has come here, by sender."""
         arrived = self._send(tag, {rank: encode(value) for rank, value in values.items() if rank != self.rank})
         own = {self.rank: values[self.rank]} if self.rank in values else {}
-        return own | {sender: decode(message, self.device) for sender, message in arrived.items()}
+        return own | {sender: decode(message, self.device, as_views) for sender, message in arrived.items()}
 
     def gather(self, tag: Tag, value: Any) -> list[Any]:
         """All values on the first process, and an empty list elsewhere."""

@@ -37,7 +37,8 @@ def collect_records(
 
 def _through_file(own: Mapping[int, NodeState], channel: Channel, folder: Path | None) -> dict[int, NodeState]:
     arrivals = (
-        channel.deliver("checkpoint", {0: own[node]} if node in own else {}) for node in range(len(channel.ranks))
+        channel.deliver("checkpoint", {0: own[node]} if node in own else {}, as_views=True)
+        for node in range(len(channel.ranks))
     )
     if not channel.is_first:
         for _ in arrivals:

@@ -48,12 +48,12 @@ def test_each_node_clips_and_keeps_accounts_as_a_run_of_its_own_does(make):
     assert histories(trainer) == [module.engine.accountant.history for module in plain] == [[(0, 1, 2)]] * NODES
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_step_on_a_pooled_loader_is_as_long_as_a_plain_one(accumulate):
+@pytest.mark.parametrize(("accumulate", "rule"), [(1, "dsgd"), (2, "dsgd"), (1, None)])
+def test_a_step_on_a_pooled_loader_is_as_long_as_a_plain_one(accumulate, rule):
     same = DataLoader(TensorDataset(*(each.repeat_interleave(80, 0) for each in images(1, 0).tensors)), BATCH)
     plain, ours, options = Private(), Private(), {"max_steps": 2, "accumulate_grad_batches": accumulate}
     L.Trainer(accelerator="cpu", **QUIET, **options).fit(plain, same)
-    gossip(ours, same, strategy=DSGD, **options)
+    gossip(ours, same, strategy={"algorithm": rule}, **options)
     assert_close(ours.state_dict(), plain.state_dict())
 
 
