@@ -65,7 +65,7 @@ class GossipStrategy(SavingStrategy):
     Args:
         nodes: N. By default one per process. A batch size is per node.
         graph: A name, a networkx graph, a mixing matrix, an edge list or the path of one. By default the graph of the
-            checkpoint that is resumed, or else a ring.
+            checkpoint that is resumed. With none, `"auto"` shares one gradient, and the other rules use a ring.
         algorithm: The update rule: a name, an import path or an `Algorithm`. By default the rule of the checkpoint
             that is resumed, or else `"auto"`.
         final_rounds: Gossip-only rounds after training, validation and the last checkpoint.
@@ -255,7 +255,7 @@ class GossipStrategy(SavingStrategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         for name, method in {"gossip": None, "gossip_spawn": "spawn", "gossip_notebook": "fork"}.items():
-            strategy_registry.register(name, cls, "Gossip on a ring", override=True, start_method=method)
+            strategy_registry.register(name, cls, "Training with no server", override=True, start_method=method)
 
     @property
     @override
@@ -332,10 +332,11 @@ class GossipStrategy(SavingStrategy):
 
     def _begin_fit(self, run: Run, section: dict[str, Any] | None) -> None:
         previous, self._fit = self._fit, None
-        if not (self._names_graph or section) and self.algorithm.name == "auto" and is_private(run.trainer):
-            # A relay's delay changes the length of a step, for which the clipping and the noise have been set.
+        is_private_by_hand = is_private(run.trainer) and not self._module.automatic_optimization
+        if not (self._names_graph or section) and self.algorithm.name == "auto" and is_private_by_hand:
+            # Its gradient cannot be shared, and a relay's delay would change the length of a step.
             self._topology = build_topology("full", self.nodes)
-        fit = Fit(run, self.algorithm, self._given_topology(), section, self.events)
+        fit = Fit(run, self.algorithm, self._given_topology(), self._names_graph, section, self.events)
         self._rejoining = Rejoining(fit, run.channel) if isinstance(run.channel, LivingEnd) else None
         if self._rejoining:
             self._rejoining.refuse_another_job()

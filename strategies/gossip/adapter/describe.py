@@ -7,7 +7,7 @@ from torch.optim import SGD, Optimizer
 
 from litflock.strategies.gossip.adapter.internals import total_steps
 from litflock.strategies.gossip.adapter.loaders import sample_counts
-from litflock.strategies.gossip.adapter.privacy.opacus_parts import opacus_classes
+from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private, opacus_classes
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.algorithms import Setup
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer
@@ -15,7 +15,7 @@ from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.graphs import Topology
 
 
-def describe_run(run: Run, graph: Topology, resumed_settings: dict[str, Any] | None) -> Setup:
+def describe_run(run: Run, graph: Topology, names_graph: bool, resumed_settings: dict[str, Any] | None) -> Setup:
     """All but what follows from the layout. It refuses options that do not go with the module or the graph."""
     trainer, exchange, presence = run.trainer, run.options.exchange, run.options.presence
     is_manual, dtype = not trainer.lightning_module.automatic_optimization, run.nodes.tensors.x.dtype
@@ -42,6 +42,8 @@ def describe_run(run: Run, graph: Topology, resumed_settings: dict[str, Any] | N
         narrows_messages=exchange.message_dtype is not None,
         graph_may_change=presence.graph_may_change,
         max_staleness=presence.max_staleness,
+        names_graph=names_graph,
+        is_private=is_private(trainer),
     )
 
 

@@ -173,11 +173,17 @@ def run_step_hooks_and_clip(trainer: Trainer, optimizer: Optimizer) -> None:
     trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
 
 
-def step_count_rewinder(trainer: Trainer) -> Callable[[], None]:
-    """Under manual optimization, the call that sets `global_step` back to where it is now."""
+def manual_step_rewinder(trainer: Trainer) -> Callable[[], None]:
+    """Under manual optimization, the call that sets `global_step` and the toggled optimizer back to what they are."""
+    module = trainer.lightning_module
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-    state = progress.state_dict()
-    return lambda: progress.load_state_dict(state)
+    state, toggled = progress.state_dict(), module._param_requires_grad_state
+
+    def rewind() -> None:
+        progress.load_state_dict(state)
+        module._param_requires_grad_state = toggled
+
+    return rewind
 
 
 def total_steps(trainer: Trainer) -> int | None:

@@ -46,6 +46,9 @@ class TrainerLearner:
         run.steps = step_runner(self._trainer, self._nodes, run.options.process.fuse)
         return True
 
+    def losses(self) -> list[torch.Tensor | float]:
+        return [output.get("loss", 0.0) for output in self._run.outputs]
+
     def unscale(self, optimizer: Optimizer) -> list[int]:
         scaler: torch.amp.GradScaler | None = getattr(self._trainer.precision_plugin, "scaler", None)
         if scaler is None or not scaler.is_enabled():

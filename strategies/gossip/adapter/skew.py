@@ -22,7 +22,7 @@ class SkewWarning:
 
     def __init__(self, algorithm: Algorithm, run: Setup, channel: Channel) -> None:
         name, self._rule, self._channel = run.optimizer.name, algorithm.name, channel
-        is_adaptive = (name in (*ADAPTIVE, "Adadelta", "Adafactor") or "Adam" in name) and not algorithm.pools_gradients
+        is_adaptive = name in (*ADAPTIVE, "Adadelta", "Adafactor") or "Adam" in name
         causes = {
             f"each node's {name} divides by the size of its own gradient": is_adaptive,
             "BatchNorm normalizes by each node's own data": run.batch_norms,

@@ -1,7 +1,7 @@
 """The user's step as the back ends in `execution/` see it: all that they need of the Trainer."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,7 +59,7 @@ class NodeSteps:
         self.slots = range(len(batches))
         self.moment: object = None if self.is_training else (logs.loader, *args[:1])
         manual = self.is_training and not trainer.lightning_module.automatic_optimization
-        self._rewind = internals.step_count_rewinder(trainer) if manual else None
+        self._rewind = internals.manual_step_rewinder(trainer) if manual else None
 
     def precision(self) -> Any:
         plugin = self._trainer.precision_plugin
@@ -78,6 +78,9 @@ class NodeSteps:
 
     def resume(self, slot: int) -> None:
         self._logs.batch = self.batches[slot]
+
+    def suspend(self) -> Callable[[], None]:
+        return internals.manual_step_rewinder(self._trainer) if self._rewind else lambda: None
 
     def backward(self, output: Any) -> Any:
         if not self.is_training or self._rewind is not None or output is None:

@@ -14,6 +14,7 @@ from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.describe import describe_run
 from litflock.strategies.gossip.adapter.learner import TrainerLearner
+from litflock.strategies.gossip.adapter.lockstep import lockstep_for
 from litflock.strategies.gossip.adapter.monitoring import Monitor
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.skew import SkewWarning
@@ -30,20 +31,28 @@ class Fit:
     """Sets the rule up on the graph, or lets it refuse. `section` is that of the checkpoint to resume, if any."""
 
     def __init__(
-        self, run: Run, algorithm: Algorithm, graph: Topology, section: dict[str, Any] | None, events: StrategyEvents
+        self,
+        run: Run,
+        algorithm: Algorithm,
+        graph: Topology,
+        names_graph: bool,
+        section: dict[str, Any] | None,
+        events: StrategyEvents,
     ) -> None:
         self.run = run
         nodes, options = run.nodes, run.options
         if section is not None:
             stored.adopt_layout(nodes, section)
-        setup = describe_run(run, graph, section and section["identity"]["algorithm_settings"])
+        setup = describe_run(run, graph, names_graph, section and section["identity"]["algorithm_settings"])
         self.rule = Rule(algorithm, setup, graph, nodes, run.presence, options.exchange, events)
+        algorithm = self.rule.algorithm
         skew = SkewWarning(algorithm, self.rule.setup, run.channel)
         self.learner = TrainerLearner(run, skew)
         self.attendance = Attendance(
             run.presence, nodes, self.rule, options.presence.least_nodes(graph.nodes), run.logs
         )
         self.round = Round(nodes, self.rule, self.attendance, self.learner)
+        self._lockstep = lockstep_for(run, self.round, self.rule)
         self.monitor = Monitor(run, self.rule, skew)
         self._monitored: dict[str, Tensor] = {}
         self._starts_equal = True
@@ -102,8 +111,13 @@ class Fit:
         """Returns the first node's output, with the mean loss of the nodes held."""
         run = self.run
         steps = NodeSteps(run.trainer, run.nodes, run.logs, "training_step", batch.batches, args)
-        outputs = self.round.compute(lambda point: run.steps.run(steps, point))
-        run.outcome.fused = steps.name in run.steps.used
+        if (lockstep := self._lockstep) is not None and lockstep.is_needed(steps):
+            has_loss_scales = getattr(run.trainer.precision_plugin, "scaler", None) is not None
+            outputs = self.round.compute(lambda _: lockstep.run(steps, has_loss_scales))
+            run.outcome.fused = lockstep.has_joined
+        else:
+            outputs = self.round.compute(lambda point: run.steps.run(steps, point))
+            run.outcome.fused = steps.name in run.steps.used
         run.outputs = [each if isinstance(each, dict) else {} if each is None else {"loss": each} for each in outputs]
         losses = [loss.detach() for loss in map(loss_of, run.outputs) if loss is not None]
         if not losses:

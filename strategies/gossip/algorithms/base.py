@@ -18,6 +18,9 @@ from litflock.strategies.gossip.algorithms.local import Clipping, NormLayer, Par
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer as LocalOptimizer
 from litflock.strategies.gossip.graphs.topology import Topology
 
+#: Sizes closer than this, as those of an even split, count as equal.
+_EQUAL_SIZES = 1.01
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
@@ -52,6 +55,18 @@ class Setup:
     graph_may_change: bool = False
     #: By how many rounds the message that a link gives may be late.
     max_staleness: int = 0
+    #: Whether the user has said which links exist. Otherwise `topology` is only a default.
+    names_graph: bool = True
+    #: Whether the gradients go through Opacus.
+    is_private: bool = False
+
+    @property
+    def site_weights(self) -> list[float] | None:
+        """In proportion to the samples, with a mean of 1. None where the sites are of one size."""
+        counts = self.sample_counts
+        if not counts or max(counts) <= _EQUAL_SIZES * min(counts):
+            return None
+        return [count * len(counts) / sum(counts) for count in counts]
 
     @property
     def has_faults(self) -> bool:
@@ -165,7 +180,7 @@ class Algorithm(ABC):
     needs_gradients: bool = True
     #: Whether the nodes' float buffers are always combined too, as by the strategy's `mix_buffers`.
     mixes_buffers: bool = False
-    #: Whether `pool_gradients` is called.
+    #: Whether `pool_gradients` is called. The nodes are then one model, whose BatchNorm and buffers are pooled too.
     pools_gradients: bool = False
     #: Whether the rule gets the gradients unclipped, and carries out `Step.clipping` itself.
     clips_gradients: bool = False
@@ -181,6 +196,10 @@ class Algorithm(ABC):
     def name(self) -> str:
         """What messages call the rule. A class attribute will do."""
         return type(self).__name__
+
+    def for_run(self, run: Setup) -> "Algorithm":
+        """Before `setup`, the rule that is to do the work: this one, unless it chooses among several."""
+        return self
 
     def setup(self, run: Setup) -> Topology:
         """Refuse a run that does not suit the rule with a `UsageError`, and return the graph to talk over."""

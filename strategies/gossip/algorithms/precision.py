@@ -11,3 +11,7 @@ def wide_dtype(values: Tensor) -> torch.dtype:
 def widened(values: Tensor) -> Tensor:
     """A float32 copy of 16-bit values, and any others as they are."""
     return values.to(wide_dtype(values))
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

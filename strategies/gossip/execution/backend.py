@@ -1,6 +1,6 @@
 """The protocol for computing a step, and its plainest back end: the loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -30,6 +30,9 @@ class Steps(Protocol):
 
     def resume(self, slot: int) -> None:
         """Other slots have had turns since this one's `forward` began."""
+
+    def suspend(self) -> Callable[[], None]:
+        """The slot's step has to wait. Returns the call that sets the Trainer's counters back to where it left them."""
 
     def backward(self, output: Any) -> Any:
         """The slot's backward pass, where there is one. Returns what the Trainer is to see of `output`."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
+from inspect import getattr_static
 from types import MethodType
 from typing import Any
 
@@ -100,7 +101,9 @@ class Network:
 
 
 def _is_callable(part: nn.Module) -> bool:
-    return type(part).forward is not nn.Module.forward and not isinstance(part, Metric | MetricCollection)
+    # A scripted module's class gives no `forward` when it is asked.
+    forward = getattr_static(type(part), "forward")
+    return forward is not nn.Module.forward and not isinstance(part, Metric | MetricCollection)
 
 
 @cache

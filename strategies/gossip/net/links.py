@@ -123,8 +123,7 @@ class GraphLinks(Links):
     def average(self, values: Tensor) -> Tensor:
         nodes = self._topology.nodes
         with self._events.communicating():
-            self.bytes_sent += 2 * (nodes - 1) * _row_bytes(values) // nodes
-            self.traffic.add_all_reduce(nodes, _row_bytes(values))
+            self.count_sum(_row_bytes(values))
             # A sum in 16 bits would drift.
             total = values.sum(0, dtype=wide_dtype(values))
             if not self._channel.may_lose_processes:
@@ -132,6 +131,12 @@ class GraphLinks(Links):
             # A process may be lost on the way, so the count travels along.
             total = self._channel.add_up("exchange", torch.cat([total, total.new_full([1], len(values))]))
             return (total[:-1] / total[-1]).to(values.dtype)
+
+    def count_sum(self, size: int) -> None:
+        """Count a sum of this many bytes over all nodes, as a ring all-reduce would send it."""
+        nodes = self._topology.nodes
+        self.bytes_sent += 2 * (nodes - 1) * size // nodes
+        self.traffic.add_all_reduce(nodes, size)
 
     def upload(self, messages: Tensor, weights: NDArray[np.float64], decode: Decode | None = None) -> Uploads:
         with self._events.communicating():

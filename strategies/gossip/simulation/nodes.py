@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -40,9 +41,9 @@ class SimulatedNodes(Nodes):
         self._has_guests = False
 
     @override
-    def step_optimizer(self, optimizer: Optimizer, **kwargs: Any) -> None:
+    def step_optimizer(self, optimizer: Optimizer, loss: Tensor | None = None, **kwargs: Any) -> None:
         if not (self.attributes.agree_on(optimizer.param_groups) and self.optimizers.step_together(**kwargs)):
-            super().step_optimizer(optimizer, **kwargs)
+            super().step_optimizer(optimizer, loss, **kwargs)
 
     @override
     def admit(self, nodes: Sequence[int], neighbours: Mapping[int, int] | None = None) -> None:

@@ -15,10 +15,12 @@ from litflock.strategies.gossip.site.checks import DeviceChecks
 from litflock.strategies.gossip.site.columns import Columns
 from litflock.strategies.gossip.site.entries import same_bits
 from litflock.strategies.gossip.site.layout import Layout
+from litflock.strategies.gossip.site.optimizers import closure_of
 from litflock.strategies.gossip.site.store import NodeStore, Owners
 from litflock.strategies.gossip.site.streams import CPU, Position, borrowed_generators, node_seed, seed_generators
 
 Result = TypeVar("Result")
+_AFTER_POOLING = ("before_step", "optimizer_step")
 
 
 class Nodes(NodeStore):
@@ -39,6 +41,8 @@ class Nodes(NodeStore):
         self.guards_edits = False
         #: Whether such a change has been given to all nodes since training ended.
         self.has_spread_edits = False
+        #: Whether all nodes step alike, and so draw the same random numbers from the pooled gradient on.
+        self.are_one_model = False
         self._rests_on_average = False
         self._accepted: dict[str, Tensor] = {}
         self._shared_count = 0
@@ -88,7 +92,8 @@ class Nodes(NodeStore):
     def seed(self, slot: int, purpose: str, moment: object = None) -> None:
         position = self.position
         moment = position.batches if moment is None else f"{position.batches}/{moment}"
-        seed_generators(node_seed(position.seed, self.numbers[slot], purpose, moment), self.channel.device)
+        node = 0 if self.are_one_model and purpose in _AFTER_POOLING else self.numbers[slot]
+        seed_generators(node_seed(position.seed, node, purpose, moment), self.channel.device)
 
     def invalidate_average(self) -> None:
         """The nodes have changed, or may have. Every process must say so at the same points."""
@@ -121,9 +126,14 @@ class Nodes(NodeStore):
         averaging.spread_average(self.tensors)
         self.accept_weights()
 
-    def step_optimizer(self, optimizer: Optimizer, **kwargs: Any) -> None:
+    def step_optimizer(self, optimizer: Optimizer, loss: Tensor | None = None, **kwargs: Any) -> None:
+        """With a `loss`, the optimizer gets a closure that returns it."""
+
+        def step(_: int) -> None:
+            optimizer.step(**kwargs) if loss is None else optimizer.step(closure=closure_of(loss), **kwargs)
+
         self.accept_weights()
-        self.each(lambda _: optimizer.step(**kwargs), "optimizer_step", with_grads=True)
+        self.each(step, "optimizer_step", with_grads=True)
 
     def change_layout(self, trained: Iterable[Tensor]) -> None:
         """Between steps, exchange these parameters from now on. A rule's state then belongs to other columns."""

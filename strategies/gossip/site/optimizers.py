@@ -1,12 +1,13 @@
 """Every node's optimizer state, behind the user's own optimizers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn, optim
 
+from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 State = defaultdict[Any, dict[str, Any]]
@@ -71,3 +72,18 @@ class NodeOptimizers:
 def parameters_of(optimizers: Sequence[optim.Optimizer]) -> list[Tensor]:
     """Those that they hold now, frozen ones too."""
     return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def closure_of(loss: Tensor) -> Callable[[], Tensor]:
+    """For an optimizer that asks for the loss, whose gradient is there already."""
+    left = [loss]
+
+    def closure() -> Tensor:
+        if not left:
+            raise UnsupportedError(
+                "The optimizer evaluates the loss more than once in a step, which the nodes cannot do under automatic "
+                "optimization. Step it by hand in training_step, with automatic_optimization = False."
+            )
+        return left.pop().clone()
+
+    return closure

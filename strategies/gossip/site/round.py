@@ -5,7 +5,7 @@ gradients accumulate, and under manual optimization. Every tensor has a row per 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from litflock.strategies.gossip.algorithms.local import Clipping
+from litflock.strategies.gossip.algorithms.precision import wide_dtype
 from litflock.strategies.gossip.errors import DivergedError
 from litflock.strategies.gossip.site.attendance import Attendance
 from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.rule import Rule
+from litflock.strategies.gossip.site.written_buffers import kept_in_step
 
 
 class Learner(Protocol):
@@ -36,6 +38,9 @@ class Learner(Protocol):
     def run_hooks(self, optimizer: Optimizer, clips: bool) -> Clipping | None:
         """Run the hooks before the step as each node. Unless it `clips`, return the clipping that was asked for."""
 
+    def losses(self) -> list[Tensor | float]:
+        """Each slot's in the latest batch, and 0 where it has skipped that."""
+
     def observe(self, step: int, gradients: Tensor) -> None:
         """Look at the nodes' own gradients, once in each step."""
 
@@ -51,6 +56,7 @@ class Round:
         #: Whether the nodes are between two consistent states, which no checkpoint may hold.
         self.is_mid_step = False
         self._has_begun_step = False
+        self._is_pooled = False
         #: Where the rule wants this step's gradient taken, if not at the weights.
         self._point: Tensor | None = None
 
@@ -70,6 +76,8 @@ class Round:
         self.is_mid_step = True
         if not self._has_begun_step:
             self._begin_step()
+        if self._rule.algorithm.pools_gradients:
+            return self._compute_as_one_model(run_steps)
         if not self._learner.is_manual:
             with self._training_pass():
                 return run_steps(self._point)
@@ -81,6 +89,16 @@ class Round:
         after = weights.clone()
         weights.copy_(before)
         self._step_and_exchange(lambda: weights.copy_(after))
+        return outputs
+
+    def _compute_as_one_model(self, run_steps: Callable[[Tensor | None], list[Any]]) -> list[Any]:
+        """The steps may meet at BatchNorm and at their backward passes, and then call `pool_gradients` themselves."""
+        self._is_pooled = False
+        # Opacus's part has put back and refused any write to a buffer.
+        with nullcontext() if self._rule.setup.is_private else kept_in_step(self._nodes):
+            outputs = run_steps(None)
+        if self._learner.is_manual:
+            self._step_and_exchange(lambda: None)
         return outputs
 
     @torch.no_grad()
@@ -116,10 +134,12 @@ class Round:
         # First of all, since rules, the skew warning and errors all tell other nodes of the gradient.
         learner.make_private()
         overflowed = learner.unscale(optimizer)
+        loss = None
         if algorithm.pools_gradients:
             self._check_gradients(overflowed)
-            learner.observe(self._position.steps, nodes.tensors.grad)
-            algorithm.pool_gradients(self._rule.step())
+            if not self._is_pooled:
+                self.pool_gradients()
+            loss = self._pooled_loss()
             clipping = learner.run_hooks(optimizer, clips=not algorithm.clips_gradients)
             self._check_gradients([])
         else:
@@ -130,12 +150,29 @@ class Round:
                 # Such a rule may mix through the gradient, so no parameter may sit the step out.
                 nodes.tensors.set_has_grad(True)
         self._step_and_exchange(
-            lambda: nodes.step_optimizer(optimizer, **kwargs),
+            lambda: nodes.step_optimizer(optimizer, loss, **kwargs),
             clipping=clipping,
             settings_by_node=lambda: self._settings_by_node(optimizer),
             finish_own_step=lambda: self._finish_own_step(optimizer, kwargs),
         )
         nodes.tensors.set_has_grad(False)
+
+    @torch.no_grad()
+    def pool_gradients(self) -> None:
+        """Give every node the gradient of all. Every process must call it."""
+        self._nodes.tensors.synchronize()
+        self._nodes.tensors.zero_missing_gradients()
+        self._rule.algorithm.pool_gradients(self._rule.step())
+        self._is_pooled = True
+
+    def _pooled_loss(self) -> Tensor | None:
+        """For the optimizer's closure. torch's own optimizers do without, and under Opacus it may not leave a node."""
+        rule, like = self._rule, self._nodes.tensors.x
+        if rule.setup.optimizer.is_stock or rule.setup.is_private:
+            return None
+        parts = [share * loss for share, loss in zip(rule.shares(), self._learner.losses(), strict=True)]
+        total = torch.zeros(1, dtype=wide_dtype(like), device=like.device) + sum(parts)
+        return self._nodes.channel.add_up("exchange", total)[0]
 
     def _check_gradients(self, overflowed: list[int]) -> None:
         tensors = self._nodes.tensors

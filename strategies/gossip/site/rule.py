@@ -39,7 +39,6 @@ class Rule:
         options: ExchangeOptions,
         events: StrategyEvents,
     ) -> None:
-        self.algorithm = algorithm
         self.graph = graph
         self._nodes = nodes
         self._presence = presence
@@ -48,6 +47,7 @@ class Rule:
         #: The nodes that the algorithm is set up for.
         self.living = list(range(graph.nodes))
         self.setup = replace(setup, **nodes.columns.describe())
+        self.algorithm = algorithm = algorithm.for_run(self.setup)
         #: The graph that the algorithm talks over while all nodes are there.
         self.topology = algorithm.setup(self.setup)
         if options.mix_buffers and not self.topology.is_doubly_stochastic:
@@ -58,6 +58,7 @@ class Rule:
         self._mixed_buffers = self._buffers_to_mix()
         nodes.weights = algorithm.node_weights()
         nodes.keeps_optimizer_state = algorithm.keeps_optimizer_state or setup.has_faults
+        nodes.are_one_model = algorithm.pools_gradients
 
     def step(self, local_step: Callable[[], None] | None = None, **more: Any) -> Step:
         """What the algorithm's methods are given."""
@@ -85,6 +86,12 @@ class Rule:
         if not self._nodes.rule.has_started:
             self.algorithm.start(self.step())
             self._nodes.rule.has_started = True
+
+    def shares(self) -> list[float]:
+        """How much each slot counts in the loss of all living nodes."""
+        weights = dict(zip(self.living, self.algorithm.node_weights() or [1.0] * len(self.living), strict=True))
+        total = sum(weights.values())
+        return [weights[node] / total for node in self._nodes.numbers[:-1]]
 
     def mix_buffers(self) -> None:
         if stacks := [self._nodes.tensors.stacks[name][:-1] for name in self._mixed_buffers]:

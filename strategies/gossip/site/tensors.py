@@ -130,6 +130,10 @@ class NodeTensors:
         self.synchronize()
         return {"": self._flat} | {name: self._own[name] for name in self._kept if name in self._own}
 
+    def own_buffers(self) -> list[Entry]:
+        """Those of which each slot has a copy."""
+        return [entry for name in self._own if not (entry := self._kept[name]).is_parameter]
+
     def restage(self) -> None:
         """After a write to what `differing` gave."""
         if self._shown is not None:

@@ -1,6 +1,6 @@
 """The private parts of torch that the nodes' state and the fused path call. A test pins what each of them does."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -32,6 +32,10 @@ def edit_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_edit_counts(tensors: Sequence[Tensor], counts: Sequence[int]) -> None:
+    _C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(counts))
+
+
 # Modes, hooks and compilation
 
 #: Where a layer keeps its hooks.
@@ -42,12 +46,19 @@ def torch_modes(device_type: str) -> Hashable:
     """All that torch keeps per thread or per process, and that bears on a forward pass."""
     return (
         torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
         torch.get_default_dtype(),
+        _C._len_torch_function_stack(),
+        stacked_modes(),
+    )
+
+
+def stacked_modes() -> Hashable:
+    """Those that belong to an open block, and so cannot be set aside for another node's step."""
+    return (
+        torch.is_inference_mode_enabled(),
         torch.autograd.forward_ad._current_level,
         current_level(),
-        _C._len_torch_function_stack(),
         _C._len_torch_dispatch_stack(),
         # Gradient checkpointing works through these.
         _C._autograd._top_saved_tensors_default_hooks(True),

@@ -12,11 +12,11 @@ from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
 
 RULES = ("relay", "dsgd", "push-sum")
+#: `Choice.rule` where the gradient is shared, and no models travel.
+SHARED = "shared"
 CORRECTIONS = ("gain", "damping", "brake", "second_moment", "batch_norm", "clipping", "site_weights")
 #: Fixing BatchNorm takes a collective, which may run on 1% of the steps.
 _SHORTEST_RUN_TO_FIX = 100
-#: Sizes closer than this, as those of an even split, count as equal.
-_EQUAL_SIZES = 1.01
 _LONGEST_PERIOD = 100
 #: The spectral gap below which a graph that is only mixed over earns a warning.
 _QUICK_MIXING = 0.3
@@ -78,8 +78,6 @@ def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
     )
     batch_norm = options.batch_norm and is_many and bool(run.batch_norms)
     steps = run.total_steps or 0
-    counts = run.sample_counts
-    is_uneven = options.site_weights and counts and max(counts) > _EQUAL_SIZES * min(counts)
     return Choice(
         rule=rule,
         gain=1 + delay * options.gain,
@@ -90,7 +88,7 @@ def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
         batch_norm=batch_norm,
         fix_batch_norm_at=steps // 2 if batch_norm and steps >= _SHORTEST_RUN_TO_FIX else None,
         clipping=options.clipping and is_many and not run.optimizer.is_manual,
-        site_weights=[count * len(counts) / sum(counts) for count in counts] if counts and is_uneven else None,
+        site_weights=run.site_weights if options.site_weights else None,
     )
 
 

@@ -17,12 +17,14 @@ from litflock.strategies.gossip.algorithms.auto.clipping import PooledClipping
 from litflock.strategies.gossip.algorithms.auto.means import Means, MixedMeans, RelayedMeans, Statistic
 from litflock.strategies.gossip.algorithms.auto.optimizer import PooledOptimizer, add_product
 from litflock.strategies.gossip.algorithms.auto.second_moment import SecondMoment, is_set
+from litflock.strategies.gossip.algorithms.auto.sharing import SharedGradient, may_share
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE
 from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, Suits
 from litflock.strategies.gossip.algorithms.dsgd import DSGD
 from litflock.strategies.gossip.algorithms.precision import wide_dtype, widened
 from litflock.strategies.gossip.algorithms.push_sum import PushSum
 from litflock.strategies.gossip.algorithms.relay import Relay
+from litflock.strategies.gossip.errors import CheckpointMismatchError
 from litflock.strategies.gossip.graphs import Topology
 
 #: Beside 16-bit and compressed models, the second moment goes at only every so many exchanges, once it settles.
@@ -43,8 +45,9 @@ class _RelayOfEveryone(Relay):
 class Auto(Options, Algorithm):
     """Takes the optimizer, rate and schedule that suit pooled data at the same global batch, and trains like it.
 
-    It relays the models along a tree where the graph allows that, and mixes them elsewhere. Each correction applies
-    only where the run needs it, and can be turned off.
+    With no graph named, the nodes share one gradient, and the result is pooled training's to rounding. On a graph it
+    relays the models along a tree where it can, and mixes them elsewhere. Each correction then applies only where the
+    run needs it, and can be turned off.
 
     >>> rule = Auto(site_weights=False)
 
@@ -72,11 +75,25 @@ class Auto(Options, Algorithm):
             raise UsageError(f"The rule 'auto' cannot build on {self.rule!r}. Choose from: {', '.join(choice.RULES)}.")
         self._relay = _RelayOfEveryone(self.compression, self.group, self.bits)
 
+    def for_run(self, run: Setup) -> Algorithm:
+        stored = (run.resumed_settings or {}).get("choice")
+        if stored and stored["rule"] != choice.SHARED:
+            return self
+        if may_share(run, self):
+            shared = SharedGradient(run, self.site_weights)
+            self.choice = shared.choice
+            return shared
+        if stored:
+            raise CheckpointMismatchError(
+                "The checkpoint was written for a shared gradient, but this run names a graph or an option of gossip. "
+                "Resume with the same settings, or start from its average with load_from_checkpoint."
+            )
+        return self
+
     def setup(self, run: Setup) -> Topology:
         super().setup(run)
         resumed = run.resumed_settings or {}
         stored = resumed.get("choice")
-        #: What was chosen for the latest run.
         self.choice = Choice(**stored) if stored else choice.choose(run, self)
         # A run that began without taking the optimizer's step goes on so.
         self._kind = None if resumed and resumed["optimizer"] is None else choice.known_optimizer(run)
