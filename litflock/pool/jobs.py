@@ -10,7 +10,7 @@ from litflock.outputs.folder import check_free
 from litflock.outputs.terminal import warn
 from litflock.runs.flags import run_config
 from litflock.runs.folder import files_to_keep
-from litflock.runs.parts import DEFAULT_RULE, UNRECORDED_DEFAULT_RULE
+from litflock.runs.parts import DEFAULT_RULE, UNRECORDED_DEFAULT_RULE, gossip_defaults
 
 
 def new_job(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def new_job(given: Mapping[str, Any]) -> dict[str, Any]:
 def job_settings(content: Mapping[str, Any]) -> dict[str, Any]:
     """A stored job's settings, with the rule that was the default when it was submitted."""
     rule, settings = content.get("default_algorithm", UNRECORDED_DEFAULT_RULE), content["settings"]
-    return {"algorithm": rule, **settings} if rule and settings.get("strategy") == "gossip" else dict(settings)
+    return {**gossip_defaults(rule), **settings} if rule and settings.get("strategy") == "gossip" else dict(settings)
 
 
 def job_size(settings: dict[str, Any], pool: World) -> int:

@@ -12,7 +12,7 @@ from litflock.lit_models.optimizers import OPTIMIZERS
 from litflock.lit_models.schedules import SCHEDULES
 from litflock.runs.config import RunConfig
 from litflock.runs.parts import DEFAULT_RULE
-from litflock.strategies.gossip.algorithms import AlgorithmEntry, algorithm_entry
+from litflock.strategies.gossip.algorithms import AlgorithmEntry, Auto, algorithm_entry
 from litflock.strategies.gossip.graphs import build_topology
 
 EPOCHS = 10
@@ -33,8 +33,10 @@ def with_run_defaults(config: RunConfig) -> RunConfig:
             raise UsageError(f"--nesterov is a form of SGD, and does not go with --optimizer {optimization.optimizer}.")
         config = config.replace(optimizer="nesterov")
     if job.strategy == "gossip":
-        usual |= {"algorithm": DEFAULT_RULE, "graph": "ring"}
-        usual["local_steps"] = algorithm_entry(config.gossip.algorithm or DEFAULT_RULE).local_steps
+        rule = algorithm_entry(config.gossip.algorithm or DEFAULT_RULE)
+        usual |= {"algorithm": DEFAULT_RULE, "local_steps": rule.local_steps}
+        # To auto, no graph means that every link may be used.
+        usual["graph"] = None if rule.rule is Auto else "ring"
         if config.split.nodes:  # A graph that is wrong or too large is refused before any data is read.
             build_topology(config.gossip.graph or "ring", config.split.nodes)
     named_network(arch)

@@ -16,7 +16,7 @@ from litflock.runs.data import class_names, own_node_count, partitioned, saved_n
 from litflock.runs.history import ACCURACY_KEYS, History, first_of
 from litflock.strategies.gossip.algorithms import algorithm_entry, build_algorithm
 from litflock.strategies.gossip.algorithms.federated.topologies import RandomPairs, Unlinked
-from litflock.strategies.gossip.graphs import GRAPHS, Topology, build_topology
+from litflock.strategies.gossip.graphs import GRAPHS, Topology
 
 #: A denser graph is recorded without its links.
 MAX_RECORDED_LINKS = 10_000
@@ -58,7 +58,7 @@ def build_strategy(config: RunConfig) -> Any:
         options[momentum_option] = config.optimization.momentum
     if (scaling := arguments.pop("scaling")) is not None:
         options["scaling"] = scaling
-    graph, rule = build_topology(arguments.pop("graph"), nodes), build_algorithm(name, **options)
+    graph, rule = arguments.pop("graph"), build_algorithm(name, **options)
     return GossipStrategy(nodes, graph, rule, timeout=timedelta(seconds=config.job.timeout), **arguments)
 
 
@@ -71,7 +71,8 @@ def nodes_at_a_time(config: RunConfig, processes: int) -> float:
 
 def uses_graph(strategy: Any) -> bool:
     """Whether the rule talks over the graph that it was given. It is known once `fit` has begun."""
-    return not isinstance(strategy.topology, Unlinked | RandomPairs) and "all-reduce" not in strategy.algorithm.name
+    has_own_links = isinstance(strategy.topology, Unlinked | RandomPairs) or "all-reduce" in strategy.algorithm.name
+    return not (has_own_links or strategy.shares_gradient)
 
 
 def results(
@@ -89,8 +90,8 @@ def results(
         "node_names": _names(data, strategy.nodes),
         "absences": strategy.absences,
         "fused": strategy.fused,
-        "algorithm_settings": strategy.algorithm.settings(),
-        "graph": _describe(strategy.topology),
+        "algorithm_settings": strategy.algorithm_settings,
+        "graph": _no_graph(strategy.nodes) if strategy.shares_gradient else _describe(strategy.topology),
         "partition": _class_counts(data),
     }
 
@@ -119,6 +120,10 @@ def _describe(topology: Topology) -> dict[str, Any]:
         "spectral_gap": float(topology.spectral_gap),
         "links": sorted(links.tolist()) if len(links) <= MAX_RECORDED_LINKS else None,
     }
+
+
+def _no_graph(nodes: int) -> dict[str, Any]:
+    return {"name": "none", "nodes": nodes, "period": 1, "spectral_gap": 1.0, "links": None}
 
 
 def _class_counts(data: LightningDataModule) -> dict[str, Any] | None:

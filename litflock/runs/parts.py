@@ -14,7 +14,7 @@ STRATEGIES = ("single", "ddp", "gossip", "balanced", "burst")
 #: No rule, but the baseline of all: one model on the pooled data, at the global batch of the nodes.
 POOLED = "pooled"
 DEFAULT_RULE = "auto"
-#: What a stored sweep or job means by no rule, unless it records a `default_algorithm`.
+#: What a stored sweep or job means by no rule, unless it records a `default_algorithm`. Its graph is then a ring.
 UNRECORDED_DEFAULT_RULE = "dsgd"
 MAX_SEED = 2**32 - 1
 
@@ -126,13 +126,18 @@ class OptimizerConfig(Config):
     nesterov: bool = flag(False, "The same as --optimizer nesterov.")
 
 
+def gossip_defaults(default_rule: str) -> dict[str, str]:
+    """The rule and graph of a sweep or job that names none, given the default rule with which it was stored."""
+    return {"algorithm": default_rule} | ({"graph": "ring"} if default_rule == UNRECORDED_DEFAULT_RULE else {})
+
+
 @dataclass(frozen=True, kw_only=True)
 class GossipConfig(Config):
     algorithm: str | None = flag(
         None,
         "auto (the default), dsgd, fedavg and others, an import path, or pooled for one model on all the data.",
     )
-    graph: str | None = flag(None, "ring (the default), torus, full and others, or a file of edges.")
+    graph: str | None = flag(None, "ring, torus and others, or a file of edges. With none, auto shares a gradient.")
     scaling: float | None = flag(None, "GUT's μ.")
     averaging_rate: float = flag(1.0, "γ: mix with I + γ(W − I).", aliases=("gamma",), low=0, high=1, ends="(]")
     #: None is the rule's own length, which the command line asks for wherever it names a rule.

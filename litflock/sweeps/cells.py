@@ -15,7 +15,7 @@ from litflock.launching.processes import RankError, run_on_ranks
 from litflock.runs.config import RunConfig
 from litflock.runs.costs import with_costs
 from litflock.runs.folder import RunFolder
-from litflock.runs.parts import DEFAULT_RULE, JobConfig
+from litflock.runs.parts import DEFAULT_RULE, JobConfig, gossip_defaults
 from litflock.sweeps.grid import Grid, point_name
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
@@ -66,7 +66,7 @@ class Cell:
             self._fail(error)
             return
         if config.job.strategy == "gossip":
-            config = config.with_defaults(algorithm=default_rule)
+            config = config.with_defaults(**gossip_defaults(default_rule))
         names_warmup = {"latency_warmup_epochs", "latency_warmup_steps"} & {*grid.fixed, *point}
         if not names_warmup and config.job.epochs != 1 and not config.job.has_own_length:
             config = config.replace(latency_warmup_epochs=1, latency_warmup_steps=1)

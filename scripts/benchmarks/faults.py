@@ -77,7 +77,7 @@ def on_host(
     silence_process()
     keep_to_one_thread()
     seed_everything(0)
-    strategy, clock, data = GossipStrategy(HOSTS, algorithm="auto", **options), StepClock(), skewed(HOSTS, 0)
+    strategy, clock, data = GossipStrategy(HOSTS, "ring", "auto", **options), StepClock(), skewed(HOSTS, 0)
     callbacks = [clock, Stalls(sleep, chance, rank)]
     trainer = bare_trainer(strategy=strategy, num_nodes=HOSTS, max_epochs=-1, max_steps=steps, callbacks=callbacks)
     trainer.fit(network := module(), data)
@@ -133,7 +133,7 @@ def absence(epochs: int, seed: int, contenders: list[str]) -> None:
         data.setup("fit")
         sites = list(data.train_dataloader().dataset.node_datasets)  # type: ignore[attr-defined]
         steps = epochs * -(-len(sites[0]) // BATCH)
-        strategy = GossipStrategy(NODES, algorithm="auto", faults=faults) if name == "auto" else "auto"
+        strategy = GossipStrategy(NODES, "ring", "auto", faults=faults) if name == "auto" else "auto"
         trainer: Trainer = bare_trainer(strategy=strategy, max_epochs=-1, max_steps=steps)
         trainer.fit(network, data if name == "auto" else DataLoader(WithoutAbsent(sites, steps, faults), None))
         trainer.limit_val_batches = 1.0

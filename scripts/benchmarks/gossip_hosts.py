@@ -63,7 +63,7 @@ def measure(steps: int, repeats: int) -> None:
         "gossip, one neighbour a step": partial(
             seconds_in_lightning, lambda: GossipStrategy(graph="base-k", algorithm="dsgd:overlap=true")
         ),
-        "gossip, auto": partial(seconds_in_lightning, lambda: GossipStrategy(algorithm="auto")),
+        "gossip, auto": partial(seconds_in_lightning, lambda: GossipStrategy(graph="ring")),
     }
     if importlib.util.find_spec("decent_dp"):
         contenders["decent-dp, bare loop"] = seconds_in_decent_dp

@@ -26,7 +26,7 @@ def train(config: Any, nodes: int, fuse: Any, stopwatch: Stopwatch) -> bool:
     samples: Any = [
         {"input_ids": text, "attention_mask": torch.ones_like(text), "labels": text[0] % len(TOPICS)} for text in texts
     ]
-    strategy: Any = "auto" if fuse is None else GossipStrategy(nodes, algorithm=config.algorithm, fuse=fuse)
+    strategy: Any = "auto" if fuse is None else GossipStrategy(nodes, "ring", config.algorithm, fuse=fuse)
     trainer = bare_trainer(accelerator="cpu", strategy=strategy, callbacks=[StepLaps(stopwatch)])
     trainer.fit(TextClassifier(model), DataLoader(samples, config.batch_size * (nodes if fuse is None else 1)))
     return fuse is not None and strategy.fused

@@ -24,7 +24,7 @@ def measure(nodes: int, steps: int, algorithm: str) -> tuple[float, float]:
     data: Any = DataLoader(batches * -(-nodes * (WARMUP + steps) // 16), batch_size=None)  # type: ignore[arg-type]
     clock, before = StepClock(), psutil.Process().memory_info().rss
     silence_process()
-    bare_trainer(strategy=GossipStrategy(nodes, algorithm=algorithm), callbacks=[clock]).fit(LitLeNet(lr=0.01), data)
+    bare_trainer(strategy=GossipStrategy(nodes, "ring", algorithm), callbacks=[clock]).fit(LitLeNet(lr=0.01), data)
     return statistics.median(clock.seconds(WARMUP)), peak_bytes() - before
 
 

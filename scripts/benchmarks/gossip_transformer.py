@@ -18,7 +18,7 @@ from litflock.strategies import GossipStrategy
 def train(config: Any, fuse: Any, stopwatch: Stopwatch) -> bool:
     torch.manual_seed(0)
     text = torch.randint(256, (config.nodes * NODE_BATCH * (config.steps + 1), CONTEXT + 1))
-    strategy = GossipStrategy(config.nodes, algorithm=config.algorithm, fuse=fuse)
+    strategy = GossipStrategy(config.nodes, "ring", config.algorithm, fuse=fuse)
     trainer = bare_trainer(accelerator=config.accelerator, strategy=strategy, callbacks=[StepLaps(stopwatch)])
     trainer.fit(ByteModel(), DataLoader(TensorDataset(text), NODE_BATCH))
     return strategy.fused

@@ -19,7 +19,7 @@ RULES = (*ALGORITHMS, "relay:group=8")
 def train(rule: str, adam: bool, steps: int, stopwatch: Stopwatch) -> None:
     """Each rule gets the momentum that `litflock train` gives it, so the optimizer's share of the time counts too."""
     entry = algorithm_entry(rule)
-    strategy = GossipStrategy(NODES, algorithm=rule, fuse=True, local_steps=entry.local_steps)
+    strategy = GossipStrategy(NODES, "ring", rule, fuse=True, local_steps=entry.local_steps)
     trainer = bare_trainer(strategy=strategy, callbacks=[StepLaps(stopwatch)])
     data = SyntheticDataModule(batch_size=BATCH, train_size=NODES * BATCH * (steps + 1))
     momentum = 0.0 if entry.momentum_option else entry.momentum
