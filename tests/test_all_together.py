@@ -41,6 +41,7 @@ def train_with_everything(devices, epochs, ckpt_path=None):
     return weights, monitor.joules, search.chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_gossip_with_every_callback_and_wandb_equals_gossip_alone_through_a_resume(tmp_path, devices):
     def job():

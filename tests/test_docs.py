@@ -43,6 +43,7 @@ def run_samples(blocks):
     return len(blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 def test_samples_run(page):
     assert run_alone(run_samples, samples(page)) == len(samples(page))

@@ -56,6 +56,7 @@ def test_a_step_makes_the_host_wait_once_at_most(cuda, case):
     assert syncs.total() <= STEPS - 1 - WARM_UP, syncs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["the defaults", "16-mixed", "clipping"])
 def test_syncs_copies_and_the_optimizers_operations_do_not_grow_with_the_nodes(case):
     def step_of(nodes):

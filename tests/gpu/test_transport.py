@@ -166,6 +166,7 @@ def lose_a_peer(cards, culprit, fault, notice):
         return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("culprit", "fault", "notice", "verdict"),
     [

@@ -46,6 +46,7 @@ def train_and_reload(kind, options, strategy, checkpoint):
     return trainer.callback_metrics["val/loss"].item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", "gossip"])
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=lambda value: getattr(value, "__name__", str(value)))
 def test_trains_and_reloads_in_one_process(tmp_path, kind, options, strategy):

@@ -87,6 +87,7 @@ def test_jobs_run_in_order_past_a_failure_and_share_nothing(capsys):
     assert "Job 2 failed: RuntimeError: the planned fault" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "shutdown --now"])
 def test_a_stopped_pool_loses_no_job(how):
     pool(f"submit pool {BURST} --checkpoint_every 2 {with_callback('Stall', step=9)} --out stopped")

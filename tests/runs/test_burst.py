@@ -20,6 +20,7 @@ def make_plan(arch, devices):
     return json.loads(Path("plan/plan.json").read_text())
 
 
+@pytest.mark.slow
 def test_single_ddp_and_burst_see_the_same_samples_and_burst_resumes():
     train(f"{JOB} --batch_size 16 --schedule constant", "single")
     train(f"{JOB} --strategy ddp --devices 2 --schedule constant", "ddp")

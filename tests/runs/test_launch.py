@@ -61,6 +61,7 @@ def test_several_processes_train_the_model_of_one(strategy):
     assert (together["processes"], together["consensus_accuracy"]) == (2, alone["consensus_accuracy"])
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_the_run_resumes_in_fewer_processes(capfd):
     flags = f"{GOSSIP} {EXACT} --algorithm qg-gutm"
     unbroken = train(flags, "unbroken")
@@ -147,6 +148,7 @@ def several_jobs_in_one_group(folder):
     return steps, dist.is_initialized()
 
 
+@pytest.mark.slow
 def test_runs_share_a_process_group_on_equal_and_unequal_hosts(tmp_path):
     assert run_ranks(several_jobs_in_one_group, 3, tmp_path) == [([4, 3, 3, 6], True)] * 3
     assert torch.equal(weights("b"), weights("c"))

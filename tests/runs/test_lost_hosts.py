@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from commands import Command, run_command
 from ranks import free_port
@@ -47,6 +48,7 @@ def test_simulated_absences_are_in_the_results_and_the_report():
     assert "Nodes that were away" in page and "When nodes were away" in page
 
 
+@pytest.mark.slow
 def test_the_job_outlives_rank_0_which_returns_to_its_folder():
     port, places = free_port(), hosts(3)
     line = f"train {GOSSIP} --nodes 3 --epochs 20 {PACED} --on_failure continue --store 127.0.0.1:{port} --out run"

@@ -18,6 +18,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINING)
 def test_every_recipe_trains_on_files_in_its_format(name):
     recipe = settings_of(["--recipe", name])

@@ -111,6 +111,7 @@ FREEZES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", FREEZES)
 def test_a_woken_host_changes_no_file(where):
     script, freeze = FREEZES[where]
@@ -170,6 +171,7 @@ def test_a_script_learns_of_the_end_from_its_folder_once_and_can_then_start_a_ne
         assert not list(Path("run").glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_store_that_has_served_one_job_serves_the_next_with_the_host_that_missed_the_end():
     with Job(own_store=True, script=True) as job:
         first, _ = job.start(0), job.start(1, in_step(signal.SIGKILL, 2))

@@ -23,6 +23,7 @@ def tiny_model(tmp_path, monkeypatch):
     return str(tmp_path / "tiny")
 
 
+@pytest.mark.slow
 def test_the_example_exports_an_adapter_that_peft_loads_as_the_sites_average(tiny_model, tmp_path, capsys, monkeypatch):
     strategies, build = [], lora_sites.GossipStrategy
     monkeypatch.setattr(

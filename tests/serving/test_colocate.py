@@ -41,6 +41,7 @@ def spans(diary):
     return np.loadtxt(diary, ndmin=2)[2:].tolist()
 
 
+@pytest.mark.slow
 def test_a_policy_is_compared_with_each_client_alone(capsys):
     write(client(mode="train"), client(rps=20, arrivals="uniform", requests=8))
     colocate("--policy priority")

@@ -68,6 +68,7 @@ def test_one_and_two_processes_with_a_failing_cell_and_a_kill(capsys):
     assert "holds a sweep with val_every 0" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_seeds_give_a_mean_and_a_spread_and_memory_is_marked():
     flags = ["--nodes", "2", "--fuse", "false", "--final_rounds", "0", "--grid", "seed=0,1"]
     fine, too_big = sweep(*flags, f"arch={SMALL},{SMALL}:fault=memory")

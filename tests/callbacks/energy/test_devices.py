@@ -25,6 +25,7 @@ def limits_in_training(callback, card, **options):
     return fit([callback], module, batches=2, **options).said, seen[-1]
 
 
+@pytest.mark.slow
 def test_in_a_container_the_daemon_changes_the_jobs_card_and_no_other(tmp_path):
     def job():
         with zeusd():

@@ -94,6 +94,7 @@ def test_totals_of_two_ranks_survive_a_resume_in_mid_epoch(tmp_path):
     assert totals["train_joules_per_sample"] == pytest.approx(totals["joules"] / (2 * 40 * 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_both_callbacks_under_gossip(tmp_path, ranks):
     def job():

@@ -39,6 +39,7 @@ def test_finds_the_best_limit_in_few_probes_and_restores_the_old_one(tmp_path):
     assert not list(tmp_path.glob("state/power/*.json"))
 
 
+@pytest.mark.slow
 def test_objectives_candidates_and_selectors(tmp_path):
     def job():
         from zeus.optimizer.power_limit import MaxSlowdownConstraint, OptimumSelector, ZeusCost
@@ -106,6 +107,7 @@ def test_resumes_in_mid_search(tmp_path):
     on_stand_in(tmp_path, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_two_ranks_with_a_gpu_each_or_one_between_them(tmp_path, gpus):
     def job():

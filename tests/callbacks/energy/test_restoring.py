@@ -119,6 +119,7 @@ def test_a_forked_workers_sigterm_leaves_the_limit(machine):
         assert limits(machine)[0] == LOWERED
 
 
+@pytest.mark.slow
 def test_under_gossip_a_rank_that_loses_its_peer_gives_its_card_back(machine):
     def job():
         def at_step(module):

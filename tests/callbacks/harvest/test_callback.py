@@ -60,6 +60,7 @@ def fit(callbacks, ckpt_path=None, **settings):
     return fitter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["burst", "ddp", "gossip"])
 def test_the_foreground_is_bit_identical_and_the_background_learns(kind, tmp_path):
     def job():

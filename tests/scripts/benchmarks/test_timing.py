@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 ON_ONE_THREAD = """
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -13,6 +15,7 @@ print(torch.get_num_threads())
 """
 
 
+@pytest.mark.slow
 def test_hosts_that_share_a_machine_keep_their_one_thread_through_lightnings_launcher(tmp_path):
     env = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
     done = subprocess.run([sys.executable, "-c", ON_ONE_THREAD], env=env, cwd=tmp_path, capture_output=True, timeout=90)

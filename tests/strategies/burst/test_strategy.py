@@ -127,6 +127,7 @@ def on_four_ranks():
     return run_ranks(job, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_rank_ends_with_the_weights_of_one_process(on_four_ranks, case):
     _, build, settings = CASES[case]

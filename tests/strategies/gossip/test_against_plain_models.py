@@ -38,6 +38,7 @@ def train_all_cases(devices):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2, 3])
 def test_nodes_and_logged_values_match_separate_plain_models(devices):
     ranks = [train_all_cases(1)] if devices == 1 else run_ranks(train_all_cases, devices, devices)

@@ -2,15 +2,16 @@
 
 import inspect
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
+from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from litflock.strategies.gossip.execution.bytecode import globals_in, names_in
@@ -19,7 +20,9 @@ from litflock.strategies.gossip.site.attributes.copies import Keeps
 from litflock.strategies.gossip.site.attributes.sharing import Kind, is_marked, items_of, kind_of
 from litflock.strategies.gossip.site.attributes.tables import CellEntries, in_cell
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
+#: Libraries may lie outside the interpreter's own folders: a user's, the system's or one on `PYTHONPATH`.
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+_BESIDE_TORCH = Path(torch.__file__).parents[1]
 #: The search for functions and marked objects goes this far into a container.
 _MAX_ITEMS = 64
 
@@ -127,8 +130,14 @@ class _Search:
         package = scope.get("__name__", "").partition(".")[0]
         if package in self._packages:
             return True
-        is_installed = (scope.get("__file__") or "").startswith(_INSTALLED)
-        return package != "litflock" and package not in sys.stdlib_module_names and not is_installed
+        return package != "litflock" and package not in sys.stdlib_module_names and not _is_installed(package)
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    home = sys.modules.get(package)
+    places = [Path(each) for each in (getattr(home, "__file__", None), *getattr(home, "__path__", ())) if each]
+    return any(_INSTALLED.intersection(place.parts) or _BESIDE_TORCH in place.parents for place in places)
 
 
 def _read_cell(cell: Any, _: str) -> Any:

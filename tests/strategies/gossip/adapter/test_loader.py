@@ -111,6 +111,7 @@ def test_augmentation_depends_on_neither_processes_nor_workers():
     assert augmented(1, num_workers=2, persistent_workers=True) == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "message"),
     [

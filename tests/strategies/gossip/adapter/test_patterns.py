@@ -47,6 +47,7 @@ def each_mix_on_two_processes():
     return [under_gossip(names, "auto", devices=2) for names in mixes()]
 
 
+@pytest.mark.slow
 def test_any_mix_of_patterns_fused_looped_and_on_two_processes():
     by_rank = run_ranks(each_mix_on_two_processes, 2)
     fused = 0

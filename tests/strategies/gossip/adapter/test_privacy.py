@@ -83,7 +83,9 @@ def test_every_rule_sees_the_released_gradient_and_nothing_else(rule):
 def test_auto_corrects_the_optimizer_inside_opacuss():
     adam = partial(torch.optim.Adam, lr=0.01, weight_decay=0.01)
     modules = Private(optimizer=adam), Clipped(mlp, adam)
-    runs = [gossip(each, whole_shards(), strategy={"algorithm": "auto", "fuse": False}) for each in modules]
+    runs = [
+        gossip(each, whole_shards(), strategy={"algorithm": "auto", "graph": "ring", "fuse": False}) for each in modules
+    ]
     assert_close(*map(node_states, runs), 1e-6)
 
 

@@ -58,6 +58,7 @@ def test_fused_equals_looped_and_a_resume_gives_the_same_bits(rule, alone):
     assert torch.equal(resumed, weights) and resumed_sent == sent
 
 
+@pytest.mark.slow
 def test_several_processes_give_the_same_and_resume_from_one(alone):
     def job(checkpoints):
         return {rule: [fit(rule, devices=3, resume=start) for start in (None, checkpoints[rule])] for rule in RULES}
@@ -69,6 +70,7 @@ def test_several_processes_give_the_same_and_resume_from_one(alone):
             assert sent == alone[rule][1], rule
 
 
+@pytest.mark.slow
 def test_bytes_sent_is_what_the_transport_was_given():
     rules = [rule for rule in RULES if "all-reduce" not in rule]
 

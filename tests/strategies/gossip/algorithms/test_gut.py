@@ -23,6 +23,7 @@ def all_trajectories(devices):
     return [one(case) for case in RECORDED["cases"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2, 5])
 def test_the_authors_trajectories_are_matched(processes):
     assert len(RECORDED["cases"]) == 6

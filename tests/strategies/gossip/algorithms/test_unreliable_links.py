@@ -62,6 +62,7 @@ def test_the_gain_counts_the_delay_of_stale_messages():
     assert positions[-1] - positions[-21] == pytest.approx(-0.1 * 20, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_norm", "bound"), [(False, 0.03), (True, 0.1)])
 def test_auto_learns_from_stale_messages(batch_norm, bound):
     sites, module = one_class_sites(4, 960), Model(mlp(batch_norm), adamw, steps=120)
@@ -95,6 +96,7 @@ def distance_from_optimum(rule, steps=250, **options):
     return np.abs(weights_of(strategy).numpy() - (h * c).sum(0) / h.sum(0)).max()
 
 
+@pytest.mark.slow
 def test_relaying_finds_the_pooled_optimum_through_absences_and_delays():
     faults = {"faults": "nodes=[2,3,6],start=0.1,end=0.2,late=0.2,late_steps=2", "max_staleness": 2}
     for rule in ("relay", "relay:bits=4"):
@@ -141,6 +143,7 @@ class Lagging(Callback):
             time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_hosts_that_lag_take_each_change_once_and_their_checkpoint_resumes(tmp_path):
     def on_two_processes():
         saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)

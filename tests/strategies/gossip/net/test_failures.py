@@ -38,6 +38,7 @@ def train_into(kind, rank):
     gossip(Classifier(), DataLoader(images(400, 0), 4), callbacks=[Fault(kind, rank)], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "culprit", "verdict"),
     [

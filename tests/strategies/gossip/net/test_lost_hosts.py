@@ -48,6 +48,7 @@ def with_each_rule(devices):
     return [unbroken(devices, on_failure="continue", **rule) for rule in rules]
 
 
+@pytest.mark.slow
 def test_with_no_fault_the_processes_change_nothing():
     several = run_ranks(with_each_rule, 3, 3)[2]
     assert_close(several, with_each_rule(1))
@@ -64,6 +65,7 @@ def killed_and_back(folder, rule, victim):
         return *finish(job), [job.result_of(rank) for rank in range(HOSTS)], [s for s, _ in job.steps_of(victim)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "victim"), [("auto", 2), ("diloco", 0)])
 def test_a_killed_host_comes_back_and_one_with_another_model_is_refused(rule, victim, tmp_path):
     codes, logs, results, steps = run_alone(killed_and_back, tmp_path, rule, victim)

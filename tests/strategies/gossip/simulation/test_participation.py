@@ -80,6 +80,7 @@ def test_only_the_sampled_clients_train_and_send(fuse):
     assert sent == [rounds[node] * size for node in range(CLIENTS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["scaffold", "diloco"])
 def test_processes_and_a_resume_in_mid_round_change_nothing(rule):
     assert any(len({node // 2 for node in SAMPLE.at(step)}) < 3 for step in range(STEPS)), "a process must sit idle"

@@ -7,6 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from plain_gossip import Classifier, assert_close, average_of, gossip, node_states, trainer_for, val_loader
@@ -97,6 +98,7 @@ def killed_while_saving(moment):
     trainer.save_checkpoint("last.ckpt")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint():
     expected, epochs = train(1, max_epochs=3), []
     for moment in range(6):

@@ -29,6 +29,7 @@ def live_as_a_site(on_failure):
     return states, sent, of_rule, [name for name in sys.modules if ".gossip.simulation" in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_failure", ["stop", "continue"])
 def test_it_trains_as_a_plain_model_would_counts_its_bytes_and_never_imports_the_simulation(on_failure):
     plain = PlainGossip(Classifier(), train_loader(nodes=SITES), SITES).run()

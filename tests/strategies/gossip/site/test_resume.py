@@ -50,6 +50,7 @@ class Stream(IterableDataset):
         return (data[index] for index in torch.randperm(60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "options"),
     [
@@ -71,6 +72,7 @@ def test_every_checkpoint_resumes_to_the_same_bits(when, options):
         assert_close(train(ckpt_path=path, **options), whole, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}])
 def test_a_chain_of_resumes_loses_no_validation_or_plateau_update(when):
     def on_plateau(parameters):
@@ -103,6 +105,7 @@ def save_then_resume(devices, algorithm, ckpt_path):
     return train(saver, devices, algorithm=algorithm, ckpt_path=ckpt_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["qg-gutm", "relay"])
 def test_a_resume_on_another_number_of_processes(algorithm):
     whole, _ = run_ranks(save_then_resume, 2, 2, algorithm, None)
@@ -137,6 +140,7 @@ def train_until_killed(moment, in_write):
     return train(saver, 2, callbacks=[] if in_write else [Killer()], ckpt_path=resume)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bits():
     whole, _ = run_ranks(train, 2, None, 2)
     moments = random.Random(0)

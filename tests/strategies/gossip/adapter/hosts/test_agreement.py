@@ -47,6 +47,7 @@ def try_each(me):
     return messages
 
 
+@pytest.mark.slow
 def test_each_difference_is_named_at_both_hosts():
     first, second = run_hosts(try_each)
     assert first == second

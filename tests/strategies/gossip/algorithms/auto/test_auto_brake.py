@@ -42,6 +42,7 @@ class OwnSGD(optim.SGD):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:auto cannot promise")
 @pytest.mark.parametrize(
     ("optimizer", "graph"), [(optim.SGD, "ring"), (OwnSGD, "ring"), (optim.SGD, "ring:drop_links=0.05")]
@@ -83,6 +84,7 @@ def test_at_a_small_rate_it_lets_go_and_has_cost_under_three_windows():
     assert 0 < (free_later - later) / speed < 3 * window
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:auto cannot promise")
 @pytest.mark.parametrize("local_steps", [1, 2])
 def test_a_resume_and_two_processes_give_the_same_while_it_brakes(local_steps, tmp_path):

@@ -33,6 +33,7 @@ def run_with_everything(graph, **options):
     return fit(Model(mlp(batch_norm=True), adamw), sites, strategy={"graph": graph}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", ["ring", "exponential"])
 def test_several_processes_and_a_resume_give_the_same(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "_SHORTEST_RUN_TO_FIX", 1)

@@ -69,6 +69,7 @@ def test_fused_equals_looped_and_a_resume_in_mid_round_gives_the_same_bits(rule,
     assert torch.equal(resumed, weights) and resumed_counts == counts
 
 
+@pytest.mark.slow
 def test_several_processes_give_the_same_and_resume_from_one(alone):
     def job(checkpoints):
         return {
