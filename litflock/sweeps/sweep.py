@@ -16,7 +16,7 @@ from litflock.outputs.folder import claimed
 from litflock.outputs.terminal import print_table, warn
 from litflock.outputs.tracking import Tracker
 from litflock.runs.config import RunConfig
-from litflock.runs.parts import DEFAULT_RULE, UNRECORDED_DEFAULT_RULE
+from litflock.runs.parts import DEFAULT_RULE, UNRECORDED_DEFAULT_RULE, gossip_defaults
 from litflock.sweeps.cells import Cell, Machine, count_gpus
 from litflock.sweeps.figures import cost_figures, sweep_figures
 from litflock.sweeps.grid import Grid, SweepConfig
@@ -89,8 +89,9 @@ class _Sweep:
         if not self.file.exists() or self.config.overwrite or not any(self.folder.glob("cells/*/config.yaml")):
             return None
         earlier = read_json(self.file, "sweep file", version=SWEEP_VERSION)
-        before = {**without_secrets(earlier["settings"]), "threads": earlier["threads"]}
-        now = {**self.settings, "threads": self.config.threads or earlier["threads"]}
+        implied = gossip_defaults(earlier.get("default_algorithm", UNRECORDED_DEFAULT_RULE))
+        before = {**implied, **without_secrets(earlier["settings"]), "threads": earlier["threads"]}
+        now = {**implied, **self.settings, "threads": self.config.threads or earlier["threads"]}
         free = {name for name, flag in RunConfig.flags().items() if flag.affects == "nothing"} - {"recipe"}
         for name in sorted((before.keys() | now.keys()) - free):
             if before.get(name) != now.get(name):

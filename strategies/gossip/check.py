@@ -24,6 +24,7 @@ from litflock.common.options import checked_integer
 from litflock.common.protocols import SplitByNode
 from litflock.strategies.gossip.adapter.internals import trainer_class_for
 from litflock.strategies.gossip.adapter.run import Run
+from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.attributes.arrays import size_in_bytes
 from litflock.strategies.gossip.site.attributes.copies import contents
@@ -108,8 +109,8 @@ def check(
     if nodes is not None:
         checked_integer("nodes", nodes, 1)
     report = Report(module=type(plain).__name__, nodes=nodes or _USUAL_NODES)
-    # A graph is made for its number of nodes, and has no bearing on the report.
-    options.pop("graph", None)
+    # A graph is made for its number of nodes. All that bears on the report is whether there is one.
+    options["graph"] = None if options.get("graph") is None else "ring"
     strategy = _TrialStrategy(min(report.nodes, _TRIAL_NODES), **options)
     twin, twin_callbacks = _copy_of((module, list(callbacks)))
     with _quietly() as caught, borrowed_generators():
@@ -148,6 +149,10 @@ class _TrialStrategy(GossipStrategy):
     def run(self) -> Run:
         return self._latest_run()
 
+    @property
+    def fit(self) -> Fit:
+        return self._training
+
     @override
     def process_dataloader(self, dataloader: Any) -> object:
         if isinstance(dataset := getattr(dataloader, "dataset", None), SplitByNode):
@@ -182,7 +187,7 @@ class _Observer(PortableCallback):
         _measure(run.nodes, report)
         report.fused = self._strategy.fused
         alone = "there is only one node" if run.nodes.count == 1 and run.options.process.fuse is None else "fuse is off"
-        report.why_not_fused = None if report.fused else run.steps.reasons.get("training_step", alone)
+        report.why_not_fused = None if report.fused else self._strategy.fit.why_not_fused or alone
         trainer.should_stop |= run.position.batches >= _TRIAL_STEPS
 
     def _note_attributes(self, *_: Any) -> None:

@@ -4,6 +4,7 @@ dataset: fmnist
 arch: lenet5
 nodes: 10
 alpha: 0.1
+graph: ring
 # An epoch is 200 steps, so every rule's round ends where the epoch does.
 batch_size: 30
 epochs: 4

@@ -56,6 +56,7 @@ class Fit:
         self.monitor = Monitor(run, self.rule, skew)
         self._monitored: dict[str, Tensor] = {}
         self._starts_equal = True
+        self.why_not_fused: str | None = None
         self._stage: Literal["training", "ended", "mixed", "finished"] = "training"
         if announcement := algorithm.announcement():
             rank_zero_info(announcement)
@@ -114,10 +115,10 @@ class Fit:
         if (lockstep := self._lockstep) is not None and lockstep.is_needed(steps):
             has_loss_scales = getattr(run.trainer.precision_plugin, "scaler", None) is not None
             outputs = self.round.compute(lambda _: lockstep.run(steps, has_loss_scales))
-            run.outcome.fused = lockstep.has_joined
+            run.outcome.fused, self.why_not_fused = lockstep.has_joined, lockstep.why_not_joined
         else:
             outputs = self.round.compute(lambda point: run.steps.run(steps, point))
-            run.outcome.fused = steps.name in run.steps.used
+            run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
         run.outputs = [each if isinstance(each, dict) else {} if each is None else {"loss": each} for each in outputs]
         losses = [loss.detach() for loss in map(loss_of, run.outputs) if loss is not None]
         if not losses:

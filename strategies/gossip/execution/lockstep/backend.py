@@ -26,6 +26,7 @@ from litflock.strategies.gossip.site.rule import Rule
 
 _STATISTICS = ("num_batches_tracked", "running_mean", "running_var")
 _BYTES_OF_A_SUM = 8
+_NOT_ALIKE = "the steps do not call the network as a whole, each with one tensor of the same kind"
 
 
 class OwnVariables(Protocol):
@@ -73,9 +74,11 @@ class Lockstep:
         self._steps: Steps
         self._attributes: AttributeWatch
         self.surroundings: Surroundings
-        #: Why the network is called node by node, and whether the latest step has called it once for all.
+        #: Why the network is called node by node for good.
         self._refusal: str | None = None
+        #: Whether the latest step has called it once for all.
         self.has_joined = False
+        self.why_not_joined: str | None = None
 
     def is_needed(self, steps: Steps) -> bool:
         return steps.obstacle() is not None or any(map(_uses_batch, self._norms))
@@ -97,8 +100,11 @@ class Lockstep:
             self._variables.forget()
         self._spread_statistics()
         self.has_joined = batch.has_joined
-        if self._fuse and nodes.count > 1 and not self.has_joined and any(each is not None for each in outputs):
-            self._give_up(steps.obstacle() or "the step does not call the network as a whole, with one tensor")
+        self.why_not_joined = None
+        if not self.has_joined and self._fuse is not False and nodes.count > 1:
+            self.why_not_joined = self._refusal or steps.obstacle() or _NOT_ALIKE
+            if self._fuse and (steps.obstacle() or any(each is not None for each in outputs)):
+                self._give_up(self.why_not_joined)
         return outputs
 
     # For the batch
