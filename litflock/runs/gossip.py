@@ -90,7 +90,7 @@ def results(
         "node_names": _names(data, strategy.nodes),
         "absences": strategy.absences,
         "fused": strategy.fused,
-        "algorithm_settings": strategy.algorithm_settings,
+        "algorithm_settings": strategy.algorithm.settings(),
         "graph": _no_graph(strategy.nodes) if strategy.shares_gradient else _describe(strategy.topology),
         "partition": _class_counts(data),
     }

@@ -184,11 +184,6 @@ class GossipStrategy(SavingStrategy):
         return self._fit is not None and self._fit.rule.algorithm.pools_gradients
 
     @property
-    def algorithm_settings(self) -> dict[str, Any]:
-        """The rule's options and what it has chosen, as a checkpoint of the latest `fit` stores them."""
-        return self._fit.rule.identity["algorithm_settings"] if self._fit else {}
-
-    @property
     def current_node(self) -> int | None:
         """The node whose step or hook is running: -1 for the average model, and None between turns."""
         nodes = self._run.nodes if self._run else None

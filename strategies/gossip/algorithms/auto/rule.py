@@ -74,15 +74,17 @@ class Auto(Options, Algorithm):
         if self.rule not in (None, *choice.RULES):
             raise UsageError(f"The rule 'auto' cannot build on {self.rule!r}. Choose from: {', '.join(choice.RULES)}.")
         self._relay = _RelayOfEveryone(self.compression, self.group, self.bits)
+        self._shared: SharedGradient | None = None
 
     def for_run(self, run: Setup) -> Algorithm:
-        stored = (run.resumed_settings or {}).get("choice")
+        stored, self._shared = (run.resumed_settings or {}).get("choice"), None
         if stored and stored["rule"] != choice.SHARED:
             return self
         if may_share(run, self):
-            shared = SharedGradient(run, self.site_weights)
-            self.choice = shared.choice
-            return shared
+            self._shared = SharedGradient(run, self.site_weights)
+            #: What was chosen for the latest run.
+            self.choice = self._shared.choice
+            return self._shared
         if stored:
             raise CheckpointMismatchError(
                 "The checkpoint was written for a shared gradient, but this run names a graph or an option of gossip. "
@@ -149,6 +151,8 @@ class Auto(Options, Algorithm):
         self._own_weights: Tensor | None = None
 
     def settings(self) -> dict[str, Any]:
+        if self._shared:
+            return self._shared.settings()
         return {
             **{name: getattr(self, name) for name in ("rule", *choice.CORRECTIONS)},
             **self._relay.settings(),
