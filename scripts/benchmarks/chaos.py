@@ -11,13 +11,15 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from litflock.common.checkpoints import load_checkpoint
 from litflock.config.parser import command_parser
 from litflock.scripts.benchmarks.failing_hosts import HOSTS, PHASES, STEPS_PER_EPOCH, Job, Mishap
 from litflock.scripts.benchmarks.hosts import INTERFACE, Host, hosts
 
-RULES = ("auto", "relay", "dsgd", "diloco")
+#: "shared" is `auto` with no graph.
+RULES = ("auto", "shared", "relay", "dsgd", "diloco")
 EPOCHS, DEADLINE_SECONDS = 6, 150
 
 
@@ -25,8 +27,10 @@ def chaos_round(seed: int, network: Sequence[Host], folder: Path, timeout: float
     """Returns what happened, and what went wrong."""
     dice = random.Random(seed)
     rule, has_own_store = dice.choice(RULES), dice.random() < 0.5
-    strategy = {"algorithm": rule, "timeout": timeout, "final_rounds": 6, "min_nodes": 1, "seed": seed}
-    strategy |= {"local_steps": 5} if rule == "diloco" else {"max_staleness": dice.choice([0, 0, 2])}
+    strategy: dict[str, Any] = {"algorithm": "auto"} if rule == "shared" else {"algorithm": rule, "graph": "ring"}
+    strategy |= {"timeout": timeout, "final_rounds": 6, "min_nodes": 1, "seed": seed}
+    if rule != "shared":
+        strategy |= {"local_steps": 5} if rule == "diloco" else {"max_staleness": dice.choice([0, 0, 2])}
     job = Job(folder, strategy, EPOCHS, network=network, has_own_store=has_own_store)
     # Two victims in the same phase and step fail at once.
     phase, step = PHASES[seed % len(PHASES)], dice.randrange(5, (EPOCHS - 1) * STEPS_PER_EPOCH)

@@ -76,7 +76,7 @@ def test_the_suggested_command_runs_as_it_is_shown(folder, capsys):
 def test_the_default_rule_is_auto_with_the_pooled_optimizer():
     settings = train(f"{GOSSIP} --epochs 1")["config"]
     pooled = train(f"{TINY} --epochs 1", "pooled")["config"]
-    assert (settings["algorithm"], settings["graph"]) == ("auto", "ring")
+    assert (settings["algorithm"], settings["graph"]) == ("auto", None)
     names = ("optimizer", "lr", "momentum", "weight_decay", "schedule", "warmup")
     assert [settings[name] for name in names] == [pooled[name] for name in names]
 

@@ -96,8 +96,8 @@ class Classifier(L.LightningModule):
 
 
 def trainer_for(devices=1, strategy=None, **options):
-    """The rule is `PlainGossip`'s unless another is named. A strategy option that is None keeps its default."""
-    given = {"nodes": NODES, "seed": SEED, "algorithm": "dsgd", **(strategy or {})}
+    """The rule and graph are `PlainGossip`'s unless others are named. An option that is None keeps its default."""
+    given = {"nodes": NODES, "seed": SEED, "algorithm": "dsgd", "graph": "ring", **(strategy or {})}
     strategy = GossipStrategy(**{name: value for name, value in given.items() if value is not None})
     return L.Trainer(strategy=strategy, devices=devices, **{**QUIET, "accelerator": "cpu", "max_epochs": 2, **options})
 
@@ -110,7 +110,7 @@ def gossip(module, train=None, val=None, ckpt_path=None, **options):
 
 def default_gossip(*args, strategy=None, **options):
     """For tests that hold under any rule."""
-    return gossip(*args, strategy={"algorithm": None, **(strategy or {})}, **options)
+    return gossip(*args, strategy={"algorithm": None, "graph": None, **(strategy or {})}, **options)
 
 
 def node_states(trainer):

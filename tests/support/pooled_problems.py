@@ -52,7 +52,7 @@ def one_class_sites(nodes, samples, is_mixed=False):
 
 
 def fit(module, sites, algorithm="auto", batch=4, strategy=None, resume=None, **options):
-    gossip = GossipStrategy(len(sites), algorithm=algorithm, seed=0, **strategy or {})
+    gossip = GossipStrategy(len(sites), algorithm=algorithm, seed=0, **{"graph": "ring", **(strategy or {})})
     trainer_for(gossip, **{"max_epochs": 1, **options}).fit(module, InOrder(sites, batch_size=batch), ckpt_path=resume)
     return gossip
 

@@ -56,7 +56,7 @@ def fit_quadratic(h, c, module, *, devices=1, callbacks=(), algorithm="dsgd", **
     steps = len(module.rates)
     pairs = zip(torch.tensor(np.array(h)), torch.tensor(np.array(c)), strict=True)
     data = NodeDataModule([TensorDataset(a.repeat(steps, 1), b.repeat(steps, 1)) for a, b in pairs], batch_size=1)
-    strategy = GossipStrategy(nodes=len(h), algorithm=algorithm, **options)
+    strategy = GossipStrategy(nodes=len(h), algorithm=algorithm, **{"graph": "ring", **options})
     trainer_for(strategy, max_epochs=1, devices=devices, callbacks=list(callbacks)).fit(module, data)
     return strategy
 

@@ -53,7 +53,7 @@ def test_a_step_on_a_pooled_loader_is_as_long_as_a_plain_one(accumulate, rule):
     same = DataLoader(TensorDataset(*(each.repeat_interleave(80, 0) for each in images(1, 0).tensors)), BATCH)
     plain, ours, options = Private(), Private(), {"max_steps": 2, "accumulate_grad_batches": accumulate}
     L.Trainer(accelerator="cpu", **QUIET, **options).fit(plain, same)
-    gossip(ours, same, strategy={"algorithm": rule}, **options)
+    gossip(ours, same, strategy={"algorithm": rule, "graph": None}, **options)
     assert_close(ours.state_dict(), plain.state_dict())
 
 
@@ -89,11 +89,10 @@ def test_auto_corrects_the_optimizer_inside_opacuss():
     assert_close(*map(node_states, runs), 1e-6)
 
 
-@pytest.mark.parametrize("rule", ["dsgd", "gradient-all-reduce"])
-def test_the_skew_warning_sketches_only_released_gradients(rule, monkeypatch):
+def test_the_skew_warning_sketches_only_released_gradients(monkeypatch):
     norms = []
     monkeypatch.setattr(SkewWarning, "observe", lambda self, step, rows: norms.extend(rows.norm(dim=1).tolist()))
-    gossip(Private(max_grad_norm=0.01), strategy={"algorithm": rule}, max_epochs=1)
+    gossip(Private(max_grad_norm=0.01), max_epochs=1)
     assert 0 < max(norms) <= 0.01
 
 

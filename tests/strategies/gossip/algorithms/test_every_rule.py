@@ -1,5 +1,6 @@
 """What must hold for every entry of the registry."""
 
+import math
 import pickle
 
 import numpy as np
@@ -35,7 +36,7 @@ def optimizer_momentum(rule):
 
 
 def fit(rule, *, fuse=True, devices=1, resume=None, save=None):
-    strategy = GossipStrategy(NODES, algorithm=rule, fuse=fuse, seed=0)
+    strategy = GossipStrategy(NODES, "ring", rule, fuse=fuse, seed=0)
     saving = {"enable_checkpointing": True, "callbacks": ModelCheckpoint(save, "{epoch}", save_top_k=-1)}
     trainer = trainer_for(strategy, max_epochs=2, devices=devices, **(saving if save else {}))
     trainer.fit(SmallNetwork(optimizer_momentum(rule), bias_lr=0.02), skewed_data(NODES), ckpt_path=resume)
@@ -99,7 +100,9 @@ def test_traffic_is_what_the_registry_says(rule, alone):
         ALGORITHMS[rule].traffic, 3 / 4
     )
     # A weight, or a flag for each of the four tensors. The brake adds 21 values of 16 bits, and their weight.
-    extra = {"push-sum": 1, "auto": 2 + 21 / 4 + 1, "gradient-all-reduce": 4 * 3 / 4}.get(rule, 0)
+    # The shared gradient has both, and three numbers at every eighth step.
+    shared = (5 + 3 * math.ceil(STEPS / 8) / STEPS) * 3 / 4
+    extra = {"push-sum": 1, "auto": 2 + 21 / 4 + 1, "gradient-all-reduce": shared}.get(rule, 0)
     assert models == pytest.approx(expected + extra / PARAMETERS)
 
 

@@ -22,7 +22,7 @@ def test_equal_nodes_that_learn_nothing_keep_their_weights(rule, precision, mess
     sites = one_class_sites(7, 24)
     for site in sites:
         site.tensors = site.tensors[0].float(), site.tensors[1]
-    strategy = GossipStrategy(7, algorithm=rule, message_dtype=message_dtype, final_rounds=0 if message_dtype else 6)
+    strategy = GossipStrategy(7, "ring", rule, message_dtype=message_dtype, final_rounds=0 if message_dtype else 6)
     trainer = Trainer(strategy=strategy, accelerator="cpu", devices=1, precision=precision, max_epochs=1, **QUIET)
     trainer.fit(module, InOrder(sites, batch_size=1))
     after = torch.nn.utils.parameters_to_vector(module.parameters()).float()

@@ -45,6 +45,7 @@ def unbroken(devices, **strategy):
 
 def with_each_rule(devices):
     rules = [{}, {"algorithm": "relay"}, {"algorithm": "auto"}, {"algorithm": "diloco", "local_steps": 2}]
+    rules.append({"algorithm": None, "graph": None})
     return [unbroken(devices, on_failure="continue", **rule) for rule in rules]
 
 
@@ -57,6 +58,7 @@ def test_with_no_fault_the_processes_change_nothing():
 
 def killed_and_back(folder, rule, victim):
     strategy = {"algorithm": rule, "final_rounds": 4, "local_steps": 5 if rule == "diloco" else 1}
+    strategy["graph"] = rule and "ring"
     with closing(Job(folder, strategy, epochs=15, has_own_store=victim == 0)) as job:
         start_all(job, victim)
         job.start(victim, hidden=33)
@@ -66,12 +68,12 @@ def killed_and_back(folder, rule, victim):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rule", "victim"), [("auto", 2), ("diloco", 0)])
+@pytest.mark.parametrize(("rule", "victim"), [("auto", 2), (None, 1), ("diloco", 0)])
 def test_a_killed_host_comes_back_and_one_with_another_model_is_refused(rule, victim, tmp_path):
     codes, logs, results, steps = run_alone(killed_and_back, tmp_path, rule, victim)
     assert codes == [0] * HOSTS, "\n".join(logs)
     assert "cannot join the job at this address, because it differs in the model's" in logs[victim]
-    assert logs[1].count(f"because rank {victim} (node {victim}) died") == 1
+    assert logs[3].count(f"because rank {victim} (node {victim}) died") == 1
     assert all(result == results[0] for result in results) and results[0]["accuracy"] > 0.9
     (absence,) = results[0]["absences"]
     assert absence["nodes"] == [victim] and 30 <= absence["from_step"] < 45
