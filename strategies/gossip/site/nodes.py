@@ -130,7 +130,7 @@ class Nodes(NodeStore):
         """With a `loss`, the optimizer gets a closure that returns it."""
 
         def step(_: int) -> None:
-            optimizer.step(**kwargs) if loss is None else optimizer.step(closure=closure_of(loss), **kwargs)
+            optimizer.step(**kwargs, **({} if loss is None else {"closure": closure_of(loss)}))
 
         self.accept_weights()
         self.each(step, "optimizer_step", with_grads=True)

@@ -74,7 +74,7 @@ def parameters_of(optimizers: Sequence[optim.Optimizer]) -> list[Tensor]:
     return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
 
 
-def closure_of(loss: Tensor) -> Callable[[], Tensor]:
+def closure_of(loss: Tensor) -> Callable[[], Any]:
     """For an optimizer that asks for the loss, whose gradient is there already."""
     left = [loss]
 

@@ -67,8 +67,8 @@ def _merged(nodes: Nodes, name: str, old: Tensor, writes: list[Write]) -> Tensor
     nodes.rule.shared[f"written/{name}"] = torch.tensor(True)
     if not is_first_write and old.is_floating_point() and all((value != old).all() for value, _ in writes):
         weights = [nodes.weights[node] if nodes.weights else 1 for node in order]
-        total = sum(widened(values[node]) * weight for node, weight in zip(order, weights, strict=True))
-        return total / sum(weights)
+        parts = [widened(values[node]) * weight for node, weight in zip(order, weights, strict=True)]
+        return sum(parts[1:], parts[0]) / sum(weights)
     # Where several have written to one element, they take turns from batch to batch.
     turn = nodes.position.batches % len(order)
     merged = old

@@ -181,9 +181,9 @@ class Lockstep:
 
     def _spread_statistics(self) -> None:
         tensors = self._steps.nodes.tensors
-        names = {id(entry.tensor): name for name, entry in tensors.layout.entries.items()}
-        layers = ([names.get(id(getattr(layer, key))) for key in _STATISTICS] for layer in self._norms)
-        spread_statistics([tensors.stacks[name][:-1] for name in each] for each in layers if all(each))
+        stacks = {id(entry.tensor): tensors.stacks[entry.name] for entry in tensors.own_buffers()}
+        layers = ([id(getattr(layer, key)) for key in _STATISTICS] for layer in self._norms)
+        spread_statistics([stacks[key][:-1] for key in keys] for keys in layers if stacks.keys() >= set(keys))
 
     def _give_up(self, reason: str) -> None:
         if self._fuse:

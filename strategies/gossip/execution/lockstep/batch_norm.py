@@ -59,7 +59,7 @@ class BatchNormCall:
                 running.data.lerp_(value.to(running.dtype), self.momentum)
 
 
-def spread_statistics(layers: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+def spread_statistics(layers: Iterable[list[Tensor]]) -> None:
     """For each layer's counters, means and variances by node, give all nodes those that have seen the most batches."""
     for stacks in layers:
         latest = stacks[0].argmax(0, keepdim=True)

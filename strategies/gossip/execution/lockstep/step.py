@@ -157,7 +157,7 @@ class LockstepBatch:
         if any(node.ambient != due[0].ambient for node in due) or not self._host.may_join(inputs):
             return {}
         sizes = list(map(len, inputs))
-        handlers = {
+        handlers: dict[Any, Callable[..., Any]] = {
             F.batch_norm: partial(self._normalize_joined, self._shares_of_rows(due, sizes)),
             **dict.fromkeys(_DROPOUTS, partial(self._drop_by_node, due, sizes)),
         }
@@ -198,7 +198,7 @@ class LockstepBatch:
     # What follows runs inside the user's step
 
     def _whole_step(self, slot: int) -> Any:
-        handlers = {
+        handlers: dict[Any, Callable[..., Any]] = {
             _network_call: self._on_network,
             F.batch_norm: self._on_batch_norm,
             torch.autograd.grad: self._on_grad,

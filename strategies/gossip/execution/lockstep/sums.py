@@ -156,7 +156,7 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         ctx.sums.refuse_lone_backward()
         return _Sum.apply(gradient, ctx.sums, ctx.topic), None, None
 

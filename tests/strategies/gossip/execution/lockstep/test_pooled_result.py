@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,14 +17,15 @@ from joined_batches import (
     assert_is_pooled,
     fit_plain,
     fit_shared,
+    joined_loader,
     normed,
     skewed_sites,
 )
 from lightning.pytorch.callbacks import ModelCheckpoint
-from plain_gossip import Classifier, mlp, node_states
+from plain_gossip import QUIET, Classifier, mlp, node_states
 from ranks import run_ranks
 from torch import nn
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from litflock.common.errors import UsageError
 
@@ -120,3 +122,20 @@ def test_a_resume_gives_the_same_bits_and_keeps_the_choice(make, options, tmp_pa
 )
 def test_what_only_gossip_has_is_not_dropped(options):
     assert fit_shared(Classifier(mlp), strategy=options, max_steps=2).strategy.algorithm.choice.rule == "relay"
+
+
+def test_while_a_site_is_away_the_others_train_as_if_pooled():
+    sites = skewed_sites()
+    ours = fit_shared(Classifier(ResNet), sites, strategy={"faults": "nodes=[1],start=2,end=4"})
+    whole, rest = list(joined_loader(sites)), list(joined_loader([sites[0], *sites[2:]]))
+    batches = DataLoader([whole[0], whole[1], rest[2], rest[0], whole[1], whole[2]], batch_size=None)
+    L.Trainer(**QUIET, accelerator="cpu", max_epochs=1).fit(plain := Classifier(ResNet), batches)
+    torch.testing.assert_close(node_states(ours), [plain.state_dict()] * len(sites), rtol=0, atol=1e-9)
+
+
+def test_the_sums_for_batch_norm_are_counted_alike_on_both_paths():
+    sent = [fit_shared(Classifier(ResNet), strategy={"fuse": fuse}, max_steps=1).strategy for fuse in ("auto", False)]
+    parameters = list(ResNet().parameters())
+    gradient, check = sum(map(torch.numel, parameters)) + len(parameters) + 1, 3
+    statistics = 2 * sum(2 * channels + 2 for channels in (4, 6, 6))
+    assert sent[0].bytes_sent == sent[1].bytes_sent == [(gradient + check + statistics) * 8 * 2 * 3 // 4] * 4
