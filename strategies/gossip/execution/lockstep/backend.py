@@ -70,6 +70,7 @@ class Lockstep:
         self._norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
         self._norms_in_network = [layer for layer in self._network.called.modules() if isinstance(layer, _BatchNorm)]
         self._places = {id(tensor): place for place, layer in enumerate(self._norms) for tensor in _tensors_of(layer)}
+        self._has_normalized = False
         # These three are of the current batch.
         self._steps: Steps
         self._attributes: AttributeWatch
@@ -81,7 +82,9 @@ class Lockstep:
         self.why_not_joined: str | None = None
 
     def is_needed(self, steps: Steps) -> bool:
-        return steps.obstacle() is not None or any(map(_uses_batch, self._norms))
+        # For good, since a step may switch the layers to training mode and back.
+        self._has_normalized = self._has_normalized or any(map(_uses_batch, self._norms))
+        return self._has_normalized or steps.obstacle() is not None
 
     def run(self, steps: Steps, has_loss_scales: bool) -> list[Any]:
         """Each slot's output. Every process must call it."""

@@ -125,8 +125,15 @@ class Balanced(Classifier):
         return loss / gradient.norm().add(1)
 
 
+class Resting(Classifier):
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.model.train()(batch[0]), batch[1])
+        self.model.eval()
+        return loss
+
+
 @pytest.mark.parametrize("fuse", ["auto", False])
-@pytest.mark.parametrize("make", [Scratch, partial(Teacher, ResNet), partial(Balanced, ResNet)])
+@pytest.mark.parametrize("make", [Scratch, *(partial(kind, ResNet) for kind in (Teacher, Balanced, Resting))])
 def test_what_a_step_sets_up_is_there_when_it_goes_on(make, fuse):
     assert_is_pooled(make, {"fuse": fuse})
 
