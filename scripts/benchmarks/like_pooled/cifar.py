@@ -1,4 +1,4 @@
-"""Deep networks with BatchNorm on CIFAR-10: plain Lightning beside 16 skewed sites with no graph named."""
+"""Deep networks with BatchNorm on CIFAR-10: plain Lightning beside `auto` on 16 skewed sites."""
 
 import sys
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class _Cifar(LightningDataModule):
 
 
 def accuracy(network: str, alpha: float | None, config: Any) -> float:
-    """In percent, on the test set. With no α, it is that of plain Lightning on the pooled data."""
+    """The average model's, in percent, on the test set. With no α, it is that of plain Lightning on the pooled data."""
     setting = SETTINGS[network]
     train, test = (images(config.data_dir / part, setting.pixels) for part in ("train", "test"))
     seed_everything(config.seed, verbose=False)
@@ -63,7 +63,7 @@ def accuracy(network: str, alpha: float | None, config: Any) -> float:
     strategy: Any = "auto"
     if alpha:
         data = PartitionedDataModule(data, NODES, "dirichlet", {"alpha": alpha}, seed=config.seed)
-        strategy = GossipStrategy(NODES)
+        strategy = GossipStrategy(NODES, config.graph)
     steps = config.steps or setting.steps
     bare_trainer(strategy=strategy, max_epochs=-1, max_steps=steps).fit(module, datamodule=data)
     return 100 * bare_trainer().test(module, DataLoader(test, 500), verbose=False)[0]["test/acc"]
@@ -74,12 +74,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--data_dir", type=Path, required=True, help="It holds train/CLASS/ and test/CLASS/.")
     parser.add_argument("--networks", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     parser.add_argument("--alphas", type=float, nargs="+", default=[0.1, 0.01])
+    parser.add_argument("--graph", type=str | None, default=None, help="With one, the pooled runs are left out.")
     parser.add_argument("--seed", type=int, default=11)
     parser.add_argument("--steps", type=int, default=0, help="By default 500, and 400 for MobileNetV2.")
     config = parser.parse_args(argv)
     silence_process()
     for network in config.networks:
-        for alpha in None, *config.alphas:
+        for alpha in config.alphas if config.graph else (None, *config.alphas):
             split = f"α = {alpha:g}" if alpha else "pooled"
             print(f"{network:<14}{split:<10}{accuracy(network, alpha, config):5.1f}%", flush=True)
 
