@@ -139,6 +139,7 @@ class Nodes(NodeStore):
         """Between steps, exchange these parameters from now on. A rule's state then belongs to other columns."""
         self.optimizers.separate()
         self.tensors.change_layout(Layout(self._owners.networks, trained))
+        self.optimizers.follow_layout()
         self.columns = Columns(self._owners.networks[""], self._owners.optimizers, self.tensors)
         self.accept_weights()
 

@@ -18,7 +18,8 @@ class NodeOptimizers:
 
     def __init__(self, optimizers: Sequence[optim.Optimizer], tensors: NodeTensors) -> None:
         self.optimizers, self._tensors = optimizers, tensors
-        self._initial = [self._copy(optimizer.state) for optimizer in optimizers]
+        #: As the optimizers were built. Adagrad, for one, may set its state up there and never again.
+        self._initial = [dict(optimizer.state) for optimizer in optimizers]
         self.resize()
 
     def resize(self) -> None:
@@ -26,6 +27,12 @@ class NodeOptimizers:
         self._states = [list(map(self._copy, self._initial)) for _ in range(self._tensors.count)]
         self._states.append([defaultdict(dict) for _ in self.optimizers])
         self.show(0)
+
+    def follow_layout(self) -> None:
+        """Give each node the initial state of the parameters that are trained from now on."""
+        for states in self._states[:-1]:
+            for state, initial in zip(states, self._initial, strict=True):
+                state.update(self._copy({key: value for key, value in initial.items() if key not in state}))
 
     def show(self, slot: int) -> None:
         for optimizer, state in zip(self.optimizers, self._states[slot], strict=True):

@@ -87,12 +87,14 @@ def left_alone(folder, victim, **strategy):
         return *finish(job), job.result_of(0)
 
 
-def test_a_checkpoint_written_while_a_host_was_away_resumes_with_all(tmp_path):
-    codes, logs, result = run_alone(lambda: left_alone(tmp_path, 3, algorithm="auto"))
+@pytest.mark.slow
+@pytest.mark.parametrize("graph", ["ring", None])
+def test_a_checkpoint_written_while_a_host_was_away_resumes_with_all(graph, tmp_path):
+    codes, logs, result = run_alone(lambda: left_alone(tmp_path, 3, algorithm="auto", graph=graph))
     assert codes == [0, 0, 0, -9], "\n".join(logs)
     assert result["absences"][0]["to_step"] is None
-    options = {"strategy": {"nodes": HOSTS, "algorithm": "auto", "on_failure": "continue"}, "max_epochs": 8}
-    trainer = gossip(Blobs(), blobs(), ckpt_path=tmp_path / "last.ckpt", **options)
+    strategy = {"nodes": HOSTS, "algorithm": "auto", "graph": graph, "on_failure": "continue"}
+    trainer = gossip(Blobs(), blobs(), ckpt_path=tmp_path / "last.ckpt", strategy=strategy, max_epochs=8)
     assert min(trainer.strategy.node_metrics["acc"]) > 0.9 and trainer.strategy.absences[0]["to_step"] == 60
 
 
