@@ -18,7 +18,7 @@ CORRECTIONS = ("gain", "damping", "brake", "second_moment", "batch_norm", "clipp
 #: Fixing BatchNorm takes a collective, which may run on 1% of the steps.
 _SHORTEST_RUN_TO_FIX = 100
 _LONGEST_PERIOD = 100
-#: The spectral gap below which a graph that is only mixed over earns a warning.
+#: The spectral gap below which a graph that is only mixed over lets skewed nodes part.
 _QUICK_MIXING = 0.3
 
 
@@ -37,6 +37,7 @@ class Options:
     group: int | None = None
     bits: int | None = None
     brake: bool = True
+    hops: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
     graph = run.topology
     kind = known_optimizer(run)
     is_many = run.topology.nodes > 1
-    rule = rule or options.rule or _rule_for(run, compresses=bool(options.compression or options.group or options.bits))
+    rule = rule or options.rule or _rule_for(run, _compresses(options))
     delay, period = (
         delays(without_drop_out(graph))
         if rule == "relay" and _is_fixed_and_undirected(graph)
@@ -121,34 +122,37 @@ def announcement(choice: Choice, run: Setup) -> str:
     return f"auto chose {choice.rule} for {run.optimizer.name} on the {graph.name} of {graph.nodes}, with {chosen}."
 
 
-def caveats(choice: Choice, run: Setup, options: Options) -> list[str]:
+def obstacle(run: Setup, options: Options) -> str | None:
+    """What one hop a step cannot correct in this run, and what to change."""
     graph, optimizer = run.topology, run.optimizer
     if graph.nodes == 1:
-        return []
-    found = []
+        return None
+    if optimizer.is_manual:
+        return "the module steps its optimizers itself. Use automatic optimization"
     if known_optimizer(run) is None:
-        cause = (
-            "the module steps its optimizers itself" if optimizer.is_manual else f"it does not know {optimizer.name}"
-        )
-        if optimizer.name in KNOWN and not optimizer.is_manual:
+        cause = f"it does not know {optimizer.name}"
+        if optimizer.name in KNOWN:
             cause = f"this {optimizer.name} is not torch's own, or has hooks on its step"
-        found.append(
-            f"{cause}. Each node steps by its own gradient, which on skewed data leads elsewhere if the step depends "
-            f"on the gradient's size, as Adam's does. It corrects {', '.join(KNOWN)}, under automatic optimization"
+        return f"{cause}, so each node would step by its own skewed gradient. Use one of {', '.join(KNOWN)}"
+    # Elsewhere the user has asked for these by name, and for no promise.
+    if options.hops and run.local_steps > 1:
+        return f"skewed nodes drift apart during {run.local_steps} local steps. Set local_steps=1"
+    rule = options.rule or _rule_for(run, _compresses(options))
+    if rule == "relay" or graph.spectral_gap >= _QUICK_MIXING:
+        return None
+    if not _is_fixed_and_undirected(graph):
+        return (
+            f"the graph {graph.name!r} is directed or changes, so nothing can be relayed, and it mixes too slowly to "
+            "keep skewed nodes together. Use a fixed, undirected graph, or a quick one such as 'base-k'"
         )
-    if options.rule is None and choice.rule != "relay" and graph.spectral_gap < _QUICK_MIXING:
-        cause, remedy = "an averaging rate is set", "Leave averaging_rate at 1"
-        if not _is_fixed_and_undirected(graph):
-            cause = f"the graph {graph.name!r} is directed or changes"
-            remedy = "Use a fixed, undirected graph, or a quick one such as 'base-k'"
-        found.append(
-            f"{cause}, so nothing can be relayed, and it mixes too slowly to keep skewed nodes together. {remedy}"
-        )
-    if run.local_steps > 1:
-        found.append(f"skewed nodes drift apart during {run.local_steps} local steps")
-    if options.batch_norm and run.has_untracked_batch_norm:
-        found.append("a BatchNorm layer keeps no statistics that could be pooled. Set track_running_stats=True")
-    return [f"auto cannot promise the result of pooled training, because {each}." for each in found]
+    if options.hops:
+        remedy = "Leave out rule=" if options.rule else "Leave averaging_rate at 1"
+        return f"averaging with the neighbours mixes too slowly here to keep skewed nodes together. {remedy}"
+    return None
+
+
+def _compresses(options: Options) -> bool:
+    return bool(options.compression or options.group or options.bits)
 
 
 def _is_fixed_and_undirected(graph: Topology) -> bool:

@@ -61,6 +61,7 @@ class Auto(Options, Algorithm):
         clipping: Clip by the size of the nodes' mean gradient.
         site_weights: Count each node by its number of samples.
         compression: As for `Relay`, with its options `group` and `bits`.
+        hops: With 1, news always travels one link a step, and a run that this cannot correct is refused.
     """
 
     name = "auto"
@@ -71,6 +72,8 @@ class Auto(Options, Algorithm):
     def __post_init__(self) -> None:
         for name in choice.CORRECTIONS:
             checked_switch(name, getattr(self, name))
+        if self.hops is not None and (self.hops != 1 or isinstance(self.hops, bool)):
+            raise UsageError(f"hops must be 1, not {self.hops!r}. Leave it out for as many a step as a sum needs.")
         if self.rule not in (None, *choice.RULES):
             raise UsageError(f"The rule 'auto' cannot build on {self.rule!r}. Choose from: {', '.join(choice.RULES)}.")
         self._relay = _RelayOfEveryone(self.compression, self.group, self.bits)
@@ -80,7 +83,7 @@ class Auto(Options, Algorithm):
         stored, self._shared = (run.resumed_settings or {}).get("choice"), None
         if stored and stored["rule"] != choice.SHARED:
             return self
-        if may_share(run, self):
+        if not self.hops and may_share(run, self):
             self._shared = SharedGradient(run, self.site_weights)
             #: What was chosen for the latest run.
             self.choice = self._shared.choice
@@ -96,11 +99,15 @@ class Auto(Options, Algorithm):
         super().setup(run)
         resumed = run.resumed_settings or {}
         stored = resumed.get("choice")
+        if self.hops and not stored and (obstacle := choice.obstacle(run, self)):
+            raise UsageError(
+                f"auto:hops=1 cannot give pooled training's result, because {obstacle}. Or leave out hops=1, and auto "
+                "sums the gradients exactly."
+            )
         self.choice = Choice(**stored) if stored else choice.choose(run, self)
         # A run that began without taking the optimizer's step goes on so.
         self._kind = None if resumed and resumed["optimizer"] is None else choice.known_optimizer(run)
         self._announcement = choice.announcement(self.choice, run)
-        self._caveats = choice.caveats(self.choice, run, self)
         return self._join(run)
 
     def regroup(self, run: Setup) -> Topology:
@@ -162,9 +169,6 @@ class Auto(Options, Algorithm):
 
     def announcement(self) -> str:
         return self._announcement
-
-    def caveats(self) -> list[str]:
-        return self._caveats
 
     def node_weights(self) -> tuple[float, ...] | None:
         return tuple(self.choice.site_weights) if self.choice.site_weights else None

@@ -10,9 +10,8 @@ from pooled_problems import InOrder, Model, fit, mlp, node_losses, one_class_sit
 from rule_fixtures import Quadratic, fit_quadratic, problem, weights_of
 from torch import optim
 
+from litflock.common.errors import UsageError
 from litflock.strategies import GossipStrategy
-
-pytestmark = pytest.mark.filterwarnings("ignore:auto cannot promise")
 
 ABSENT = {"faults": "nodes=[1],start=3,end=8"}
 LATE = {"faults": "nodes=[1],start=3,end=8,late=0.3", "max_staleness": 1}
@@ -66,15 +65,16 @@ def test_it_learns_under_any_mix_of_options(kind, nodes, precision, strategy):
     assert node_losses(gossip, start, sites).max() < (pooled_loss(start, sites) + 0.5) / 2
 
 
-def test_an_averaging_rate_is_applied_as_under_dsgd_and_its_cost_is_named():
+def test_an_averaging_rate_is_applied_as_under_dsgd_and_refused_at_one_hop():
     def weights(rule):
         h, c, x0 = problem(6)
         return weights_of(
             fit_quadratic(h, c, Quadratic(x0, [0.1] * 5), algorithm=rule, graph="ring", averaging_rate=0.5)
         )
 
-    with pytest.warns(UserWarning, match="Leave averaging_rate at 1"):
-        torch.testing.assert_close(weights("auto"), weights("dsgd"), rtol=0, atol=1e-12)
+    torch.testing.assert_close(weights("auto"), weights("dsgd"), rtol=0, atol=1e-12)
+    with pytest.raises(UsageError, match="Leave averaging_rate at 1"):
+        weights("auto:hops=1")
 
 
 @pytest.mark.parametrize("optimizer", [partial(optim.SGD, momentum=0.5), partial(optim.AdamW, weight_decay=0.1)])

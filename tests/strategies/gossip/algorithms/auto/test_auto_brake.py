@@ -43,7 +43,6 @@ class OwnSGD(optim.SGD):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:auto cannot promise")
 @pytest.mark.parametrize(
     ("optimizer", "graph"), [(optim.SGD, "ring"), (OwnSGD, "ring"), (optim.SGD, "ring:drop_links=0.05")]
 )
@@ -85,7 +84,6 @@ def test_at_a_small_rate_it_lets_go_and_has_cost_under_three_windows():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:auto cannot promise")
 @pytest.mark.parametrize("local_steps", [1, 2])
 def test_a_resume_and_two_processes_give_the_same_while_it_brakes(local_steps, tmp_path):
     def weights(rule="auto", **options):

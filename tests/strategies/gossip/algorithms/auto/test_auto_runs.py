@@ -98,26 +98,37 @@ class Manual(Model):
         optimizer.step()
 
 
-@pytest.mark.parametrize(
-    ("module", "strategy", "rule", "caveat"),
-    [
-        (Model(mlp(), lambda m: optim.Adadelta(m.parameters())), {}, "relay", "it does not know Adadelta"),
-        (Manual(mlp(), adamw), {}, "relay", "steps its optimizers itself"),
-        (Model(mlp(), adamw), {"graph": "directed-ring:drop_links=0.6"}, "push-sum", "directed or changes"),
-        (Model(mlp(), adamw), {"graph": UNBALANCED}, "push-sum", "directed or changes"),
-        (Model(mlp(batch_norm=True), adamw), {"local_steps": 2}, "relay", "2 local steps"),
-    ],
-)
-def test_it_says_what_it_cannot_promise_and_still_beats_the_rule_that_it_builds_on(module, strategy, rule, caveat):
+UNCORRECTED = [
+    (Model(mlp(), lambda m: optim.Adadelta(m.parameters())), {}, "relay", "it does not know Adadelta"),
+    (Manual(mlp(), adamw), {}, "relay", "steps its optimizers itself"),
+    (Model(mlp(), adamw), {"graph": "directed-ring:drop_links=0.6"}, "push-sum", "directed or changes"),
+    (Model(mlp(), adamw), {"graph": UNBALANCED}, "push-sum", "directed or changes"),
+    (Model(mlp(batch_norm=True), adamw), {"local_steps": 2}, "relay", "2 local steps"),
+]
+
+
+@pytest.mark.parametrize(("module", "strategy", "rule", "cause"), UNCORRECTED)
+def test_one_hop_refuses_what_it_cannot_correct(module, strategy, rule, cause):
+    with pytest.raises(UsageError, match=f"{cause}.* leave out hops=1"):
+        fit(copy.deepcopy(module), one_class_sites(4, 8), "auto:hops=1", strategy=strategy)
+
+
+@pytest.mark.parametrize(("module", "strategy", "rule", "cause"), UNCORRECTED)
+def test_on_a_rule_that_is_named_it_takes_those_runs_and_beats_that_rule(module, strategy, rule, cause):
     sites = one_class_sites(4, 160)
+    ours, plain = (
+        node_losses(fit(copy.deepcopy(module), sites, name, strategy=strategy), module, sites).max()
+        for name in (f"auto:rule={rule}", rule)
+    )
+    assert ours < min(pooled_loss(module, sites), plain)
 
-    def worst_loss(name):
-        return node_losses(fit(copy.deepcopy(module), sites, name, strategy=strategy), module, sites).max()
 
-    with pytest.warns(UserWarning, match=f"cannot promise .* {caveat}"):
-        run = fit(copy.deepcopy(module), sites, strategy=strategy)
-    assert run.algorithm.choice.rule == rule
-    assert node_losses(run, module, sites).max() < min(pooled_loss(module, sites), worst_loss(rule))
+def test_one_hop_takes_the_ring_where_no_graph_is_named():
+    unnamed, ring = (
+        fit(Model(mlp(), adamw), one_class_sites(5, 8), "auto:hops=1", strategy={"graph": graph})
+        for graph in (None, "ring")
+    )
+    assert unnamed.algorithm.choice.rule == "relay" and torch.equal(weights_of(unnamed), weights_of(ring))
 
 
 def test_compressed_messages_learn_nearly_the_same():
@@ -134,6 +145,7 @@ def test_compressed_messages_learn_nearly_the_same():
 @pytest.mark.parametrize(
     ("rule", "graph", "message"),
     [
+        ("auto:hops=2", "ring", "hops must be 1"),
         ("auto:gain=2", "ring", "true or false"),
         ("auto:rule=gut", "ring", "Choose from"),
         ("auto:rule=relay", "base-k", "time-varying"),
