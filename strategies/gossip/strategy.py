@@ -29,7 +29,7 @@ from litflock.strategies.gossip.adapter.agreement import describe_model, describ
 from litflock.strategies.gossip.adapter.disks import share_a_folder
 from litflock.strategies.gossip.adapter.ending import show_average_at_the_end
 from litflock.strategies.gossip.adapter.hooks import install_hooks
-from litflock.strategies.gossip.adapter.loaders import Readers, evaluation_loader, training_loader
+from litflock.strategies.gossip.adapter.loaders import Readers, evaluation_loader, is_own_set, training_loader
 from litflock.strategies.gossip.adapter.optimizer_modes import switch_modes_per_node
 from litflock.strategies.gossip.adapter.own_collectives import hide_process_groups
 from litflock.strategies.gossip.adapter.presence import presence_for
@@ -266,6 +266,8 @@ class GossipStrategy(SavingStrategy):
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         """Every node evaluates on the whole set, and `process_dataloader` splits the training data."""
+        if self._readers is not None and self._readers.trainer.predicting:
+            return {"num_replicas": self.world_size, "rank": self.global_rank}
         return {"num_replicas": 1, "rank": 0}
 
     @override
@@ -324,6 +326,8 @@ class GossipStrategy(SavingStrategy):
             layout = Layout({"": self._module})
             for name in (name for name in layout.entries if name not in layout.personal):
                 channel.copy_from_first("average", layout.entries[name].tensor.data)
+            if (readers := self._readers).channel.size > 1 and self._shares_disk and not readers.is_split_by_process:
+                internals.split_predictions(trainer, lambda loader: not is_own_set(loader, readers), self._patches)
             return
         if trainer.state.fn == "fit":
             refusals.check_training(trainer, self.algorithm)

@@ -16,6 +16,7 @@ from litflock.strategies.gossip.adapter.batch_edits import (
     CallbackBatchHook,
     Hook,
     SharedBatch,
+    may_answer,
     takes_all_batches,
 )
 from litflock.strategies.gossip.adapter.internals import replaced
@@ -30,6 +31,8 @@ from litflock.strategies.gossip.adapter.training import Fit
 _PHASES = ("epoch_start", "batch_start", "batch_end", "epoch_end")
 _TRAINING = (*(f"on_train_{phase}" for phase in _PHASES), "on_before_zero_grad")
 _EVALUATION = tuple(f"on_{stage}_{phase}" for stage in ("validation", "test") for phase in ("start", *_PHASES, "end"))
+#: What `on_train_batch_start` returns to end the epoch.
+_END_EPOCH = -1
 _WITH_BATCH = tuple(name for name in (*_TRAINING, *_EVALUATION) if "_batch_" in name)
 
 
@@ -54,7 +57,9 @@ def install_hooks(run: Run, fit: Fit | None, rejoining: Rejoining | None, stack:
     for name in (*_TRAINING, *_EVALUATION):
         hook = getattr(module, name)
         if overrides(module, LightningModule, name):
+            may_end_epoch = name == "on_train_batch_start" and may_answer(hook)
             hook = _per_node(run, name, hook, first_argument=0)
+            hook = _ending_for_all(run, hook) if may_end_epoch else hook
         stack.enter_context(
             replaced(module, name, _followed_by(hook, afterwards[name]) if name in afterwards else hook)
         )
@@ -67,7 +72,7 @@ def install_hooks(run: Run, fit: Fit | None, rejoining: Rejoining | None, stack:
             if overrides(callback, Callback, name) and not takes_all_batches(callback, name):
                 hook = getattr(callback, name)
                 per_node = _per_node(run, name, hook, 2) if name.endswith("start") else None
-                stack.enter_context(replaced(callback, name, CallbackBatchHook(run.nodes, callback, hook, per_node)))
+                stack.enter_context(replaced(callback, name, CallbackBatchHook(run, callback, hook, per_node)))
 
     ours = [_EvaluationEvents(run)] if fit is None else [_TrainingEvents(fit, rejoining), *install_privacy(fit, stack)]
     callbacks[:0] = ours
@@ -167,9 +172,20 @@ def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
         results = nodes.each(turn, name, slots=present, moment=args[at + 1 :])
         if lender:
             run.edited_batch = lender.by_slot(len(slots))
-        return next(iter(results), None)
+        return _END_EPOCH if name == "on_train_batch_start" and _END_EPOCH in results else None
 
     return for_each_node
+
+
+def _ending_for_all(run: Run, hook: Hook) -> Hook:
+    """If one node ends its epoch, all do, since they step together."""
+
+    @functools.wraps(hook)
+    def agreeing(*args: Any, **kwargs: Any) -> int | None:
+        ends = hook(*args, **kwargs) == _END_EPOCH
+        return _END_EPOCH if any(run.channel.all_gather("control", ends)) else None
+
+    return agreeing
 
 
 def _followed_by(hook: Hook, then: Callable[[], None]) -> Hook:

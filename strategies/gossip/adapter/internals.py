@@ -94,6 +94,18 @@ def disable_data_parallelism(trainer: Trainer, stack: ExitStack) -> bool:
     return samples_by_hand
 
 
+def split_predictions(trainer: Trainer, is_common: Callable[[Any], bool], stack: ExitStack) -> None:
+    """Until `stack` closes, each process predicts its share of a loader that all have in common, as under DDP."""
+    connector = trainer._data_connector
+    is_splittable = connector._requires_distributed_sampler
+
+    def is_split(loader: Any) -> bool:
+        with replaced(trainer._accelerator_connector, "use_distributed_sampler", True):
+            return is_splittable(loader) and is_common(loader)
+
+    stack.enter_context(replaced(connector, "_requires_distributed_sampler", is_split))
+
+
 def is_read_by_trainer() -> bool:
     """Called first thing in a loader's `__iter__`: whether Lightning is the one that iterates, and not a hook."""
     return sys._getframe(2).f_globals.get("__name__", "").endswith("utilities.combined_loader")
@@ -186,6 +198,15 @@ def manual_step_rewinder(trainer: Trainer) -> Callable[[], None]:
     return rewind
 
 
+def check_step_output(trainer: Trainer, output: Any) -> None:
+    """Raises Lightning's own error for what a `training_step` may not return."""
+    loop = trainer.fit_loop.epoch_loop
+    optimization = (
+        loop.automatic_optimization if trainer.lightning_module.automatic_optimization else loop.manual_optimization
+    )
+    optimization.output_result_cls.from_training_step_output(output)
+
+
 def total_steps(trainer: Trainer) -> int | None:
     # Loading the data first keeps Lightning from announcing that it does so for an estimate.
     trainer.fit_loop.setup_data()
@@ -201,7 +222,30 @@ def is_logging_step(trainer: Trainer) -> bool:
     """As Lightning decides it, but from counters alone, so that all ranks agree."""
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
     stepped = trainer.fit_loop.epoch_loop._batches_that_stepped + 1
-    return bool(every) and stepped % every == 0 and not is_accumulating(trainer)
+    is_last = trainer.should_stop and trainer.world_size == 1
+    is_due = trainer.fast_dev_run or (every and (stepped % every == 0 or is_last))  # type: ignore[attr-defined]
+    return bool(is_due) and not is_accumulating(trainer)
+
+
+def running_hook(module: LightningModule) -> str | None:
+    return module._current_fx_name
+
+
+def log_rehearser(trainer: Trainer, log: Callable[..., None]) -> Callable[..., bool]:
+    """Puts a call of `log` to Lightning, for its errors and warnings alone. That returns whether it would be kept."""
+    scratch: dict[Any, Any] = {}
+
+    def rehearse(loader: int | None, *args: Any, **kwargs: Any) -> bool:
+        if (results := trainer._results) is None or trainer.barebones:
+            log(*args, **kwargs)
+            return False
+        aside = scratch.setdefault(trainer.state.stage, type(results)(results.training))
+        aside.dataloader_idx = loader
+        with replaced(results, "log", aside.log), torch.no_grad():
+            log(*args, **kwargs)
+        return True
+
+    return rehearse
 
 
 def logging_levels(module: LightningModule, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]:
@@ -214,6 +258,10 @@ def send_to_loggers(trainer: Trainer, values: dict[str, Tensor], *, epoch_is_ove
     loop = trainer.fit_loop.epoch_loop
     with replaced(loop, "_batches_that_stepped", loop._batches_that_stepped - epoch_is_over):
         trainer._logger_connector.log_metrics(values)
+
+
+def send_batch_to_loggers(trainer: Trainer, values: dict[str, Tensor], step: int) -> None:
+    trainer._logger_connector.log_metrics(values, step)
 
 
 def add_evaluation_results(trainer: Trainer, loader: int | None, values: Mapping[str, Tensor]) -> None:

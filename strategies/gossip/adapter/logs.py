@@ -1,8 +1,8 @@
-"""`self.log` under gossip: recorded per node, and shown to the Trainer as the mean, least and greatest."""
+"""`self.log` under gossip: recorded per node, and shown to the Trainer reduced over the nodes."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -11,11 +11,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
 
 from litflock.common.lightning import is_instance
+from litflock.common.sample_counts import each_loader
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.consensus import Consensus
+from litflock.strategies.gossip.adapter.loaders import has_own_sites, is_per_process, is_per_site
+from litflock.strategies.gossip.adapter.log_summaries import loader_ending, name_at, summary_of
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.logbook import Key, Logbook, Values, as_numbers, reduction_name, to_host
 from litflock.strategies.gossip.site.nodes import Nodes
@@ -26,6 +29,7 @@ _LIVE_NODES = "gossip/live_nodes"
 _MAX_UNREAD_BATCHES = 500
 #: Names and values for the loggers, by evaluation loader.
 _Results = dict[int | None, dict[str, Tensor]]
+_REDUCTIONS_OF_METRICS: dict[type, str] = {SumMetric: "sum", MaxMetric: "max", MinMetric: "min"}
 
 
 class NodeLogs:
@@ -38,7 +42,15 @@ class NodeLogs:
         self._node_metrics, self._per_node = node_metrics, per_node
         self.consensus = Consensus(trainer, nodes, channel)
         self._plain_log = trainer.lightning_module.log
+        self._rehearse = internals.log_rehearser(trainer, self._plain_log)
+        #: The keys of the calls that Lightning has checked, by their hooks and arguments.
+        self._keys: dict[tuple[Any, ...], Key] = {}
+        #: The type in which Lightning would give each name's value.
+        self._dtypes: dict[str, torch.dtype] = {}
         self._evaluation = Logbook(keeps_batches=True)
+        #: The running evaluation's loaders, and the number of the one that each batch came from.
+        self._loaders: list[Any] = []
+        self._loader_of_batch: list[int | None] = []
         #: The batch of the node whose turn it is, and its loader's number where there are several.
         self.batch: Any = None
         self.loader: int | None = None
@@ -52,7 +64,7 @@ class NodeLogs:
         self._epoch_results: dict[str, Tensor] = {}
         #: The names that the user logs, which none of ours may take.
         self._users_names: set[str] = set()
-        self._evaluation_batches = 0
+        self._evaluation_batches = Counter[int | None]()
         #: In this evaluation, the samples behind each value that the average model has logged for a batch.
         self._batch_weights = Counter[Key]()
         self._decides_each_step = _decides_each_step(trainer)
@@ -68,6 +80,7 @@ class NodeLogs:
         nodes, book = [self._nodes.numbers[slot] for slot in slots], self._nodes.logbook
         for name, stacked in values.items():
             numbers = as_numbers(name, stacked, len(nodes))
+            self._dtypes[name] = self._dtypes[f"{name}_epoch"] = _dtype_of(stacked)
             book.add(Key(name, on_epoch=False, prog_bar=name.endswith("loss")), nodes, numbers, batch_size)
             book.add(Key(f"{name}_epoch", on_step=False), nodes, numbers, batch_size)
 
@@ -88,7 +101,13 @@ class NodeLogs:
         if internals.is_logging_step(self._trainer) and (self._trainer.loggers or not self.avoids_waits):
             internals.send_to_loggers(self._trainer, _joined(self._show(self._gather(self._latest()), "step")))
 
+    def begin_evaluation(self, loaders: Any) -> None:
+        self._loaders = each_loader(loaders)
+        self.per_site = is_per_site(loaders)
+        self.consensus.begin(loaders)
+
     def end_evaluation_step(self) -> None:
+        self._loader_of_batch.append(self.loader)
         self._evaluation.end_batch()
         if self._evaluation.unread_batches >= _MAX_UNREAD_BATCHES:
             self._evaluation.read()
@@ -140,16 +159,20 @@ class NodeLogs:
             self._nodes.logbook, self._computed, self._epoch_results = Logbook(), {}, {}
             return
         book, self._evaluation = self._evaluation, Logbook(keeps_batches=True)
+        loaders, self._loader_of_batch = self._loader_of_batch, []
         self._batch_weights.clear()
         if self._trainer.sanity_checking:
             return
         book.read()
-        by_rank = self._channel.all_gather("logs", book.batches if any(book.batches) else [])
-        for parts in zip_longest(*by_rank, fillvalue={}):
-            results = _joined(self._show(_merged(parts), "step", to_callbacks=False))
-            for logger in self._trainer.loggers:
-                logger.log_metrics({name: value.item() for name, value in results.items()}, self._evaluation_batches)
-            self._evaluation_batches += 1
+        own: dict[int | None, list[Values]] = {}
+        for loader, values in zip(loaders, book.batches, strict=False) if any(book.batches) else ():
+            own.setdefault(loader, []).append(values)
+        by_rank = self._channel.all_gather("logs", own)
+        for loader in dict.fromkeys(loader for of_rank in by_rank for loader in of_rank):
+            for parts in zip_longest(*(of_rank.get(loader, ()) for of_rank in by_rank), fillvalue={}):
+                results = _joined(self._show(_merged(parts), "step", to_callbacks=False))
+                internals.send_batch_to_loggers(self._trainer, results, self._evaluation_batches[loader])
+                self._evaluation_batches[loader] += 1
 
     @property
     def _book(self) -> Logbook:
@@ -178,16 +201,25 @@ class NodeLogs:
         rank_zero_only: bool = False,
     ) -> None:
         """The arguments are those of `LightningModule.log`. A node is a world of its own, so some mean nothing."""
-        on_step, on_epoch = internals.logging_levels(self._trainer.lightning_module, on_step, on_epoch)
-        loader = self.loader if add_dataloader_idx else None
-        key = Key(name, loader, on_step, on_epoch, prog_bar, logger is not False, reduction_name(reduce_fx))
+        module = self._trainer.lightning_module
+        settings = prog_bar, logger, on_step, on_epoch, reduce_fx
+        call = internals.running_hook(module), self.loader, name, type(value), add_dataloader_idx, *settings
+        if (key := self._keys.get(call)) is None:
+            options = {"add_dataloader_idx": add_dataloader_idx, "metric_attribute": metric_attribute}
+            if not self._rehearse(self.loader, name, value, *settings, **options):
+                return
+            levels = internals.logging_levels(module, on_step, on_epoch)
+            reduction = _REDUCTIONS_OF_METRICS.get(type(value), reduction_name(reduce_fx))
+            key = Key(name, self.loader, *levels, prog_bar, logger is not False, reduction, add_dataloader_idx)
+            self._keys[call] = key
+            self._dtypes[name] = torch.promote_types(self._dtypes.get(name, torch.float32), _dtype_of(value))
         if isinstance(value, Metric):
             self._book.metrics.setdefault(key, {})[node] = value
-            value, batch_size = internals.batch_value(value) if on_step else None, 1
+            value, batch_size = internals.batch_value(value) if key.on_step else None, 1
             if value is None:
                 return
         if batch_size is None:
-            weighs = on_epoch and key.reduction == "mean" and self.batch is not None
+            weighs = key.on_epoch and key.reduction == "mean" and self.batch is not None
             batch_size = extract_batch_size(self.batch) if weighs else 1
         self._book.add(key, [node], as_numbers(name, value), int(batch_size))
         if node == AVERAGE_NODE and self.batch is not None and key not in self._book.metrics:
@@ -208,7 +240,8 @@ class NodeLogs:
             node = self._nodes.numbers[slot]
             for key, by_node in due.items():
                 if node in by_node:
-                    results[key, node] = as_numbers(key.name, by_node[node].compute())
+                    results[key, node] = as_numbers(key.name, result := by_node[node].compute())
+                    self._dtypes[key.name] = _dtype_of(result)
 
         if due:
             self._nodes.each(compute, "compute", slots=slots)
@@ -236,32 +269,51 @@ class NodeLogs:
     def _show(self, values: Values, level: str, all_nodes: bool = True, to_callbacks: bool = True) -> _Results:
         """Hand the values to callbacks and the progress bar. Returns those for the loggers."""
         spread = self.per_site and not self._trainer.training
-        summaries = {key: _summary(by_node, self._per_node and all_nodes, spread) for key, by_node in values.items()}
-        numbers = [number for summary in summaries.values() for number in summary.values()]
-        tensors = iter(torch.tensor(numbers, dtype=torch.float64, device="cpu").unbind())
-        shown = {key: {ending: next(tensors) for ending in summary} for key, summary in summaries.items()}
+        summaries = {
+            key: summary_of(key, by_node, self._data_of(key), self._per_node and all_nodes, spread)
+            for key, by_node in values.items()
+        }
+        shown = {}
+        for key, summary in summaries.items():
+            numbers = torch.tensor(list(summary.values()), dtype=self._dtype_for(key), device="cpu")
+            shown[key] = dict(zip(summary, numbers.unbind(), strict=True))
         results = self._hand_over(shown, level, to_callbacks)
         for key, by_node in values.items() if to_callbacks else ():
-            name = _name_at(level, key) + _loader_of(key)
+            name = name_at(level, key) + loader_ending(key)
             if key.prog_bar and "" in summaries[key]:
                 self._trainer.progress_bar_metrics[name] = summaries[key][""]
             if all_nodes:
                 row = [by_node.get(node, math.nan) for node in range(len(self._channel.ranks))]
-                self._node_metrics[key.name + _loader_of(key)] = self._node_metrics[name] = row
+                self._node_metrics[key.name + loader_ending(key)] = self._node_metrics[name] = row
         return results
 
     def _show_on_device(self, newest: Mapping[Key, Tensor]) -> None:
         """Callbacks get tensors that are still being computed. The progress bar waits for the next logging step."""
-        summaries = {key: {"": row.mean(), "_min": row.min(), "_max": row.max()} for key, row in newest.items()}
+        summaries = {}
+        for key, row in newest.items():
+            summary = {"": getattr(row, key.reduction)(), "_min": row.min(), "_max": row.max()}
+            summaries[key] = {ending: value.to(self._dtypes.get(key.name)) for ending, value in summary.items()}
         self._hand_over(summaries, "step", to_callbacks=True)
 
+    def _dtype_for(self, key: Key) -> torch.dtype:
+        return self._dtypes.get(key.name, torch.float64)
+
+    def _data_of(self, key: Key) -> Callable[[int], Hashable]:
+        """Tells apart the nodes that have read different data for this key."""
+        loaders = self._loaders if key.loader is None else [self._loaders[key.loader]]
+        if self._trainer.training or any(map(has_own_sites, loaders)):
+            return lambda node: node
+        return self._channel.ranks.item if any(map(is_per_process, loaders)) else lambda _: None
+
     def _hand_over(self, summaries: Mapping[Key, Mapping[str, Tensor]], level: str, to_callbacks: bool) -> _Results:
-        self._users_names.update(name for key in summaries for name in (key.name, _name_at(level, key)))
+        self._users_names.update(name for key in summaries for name in (key.name, name_at(level, key)))
         for_callbacks = {}
         for_loggers: _Results = {}
         for key, summary in summaries.items():
             for ending, value in summary.items():
-                short, name = (self._name(stem, ending) + _loader_of(key) for stem in (key.name, _name_at(level, key)))
+                short, name = (
+                    self._name(stem, ending) + loader_ending(key) for stem in (key.name, name_at(level, key))
+                )
                 for_callbacks[short] = for_callbacks[name] = value
                 if key.logger:
                     for_loggers.setdefault(key.loader, {})[name] = value
@@ -274,28 +326,9 @@ class NodeLogs:
         return f"{stem}{ending}_of_nodes" if ending and stem + ending in self._users_names else stem + ending
 
 
-def _name_at(level: str, key: Key) -> str:
-    return f"{key.name}_{level}" if key.on_step and key.on_epoch else key.name
-
-
-def _loader_of(key: Key) -> str:
-    return "" if key.loader is None else f"/dataloader_idx_{key.loader}"
-
-
-def _summary(by_node: dict[int, float], per_node: bool, spread: bool) -> dict[str, float]:
-    """What is logged for one key, by the ending of its name."""
-    nodes = sorted(by_node.keys() - {AVERAGE_NODE})
-    summary = {}
-    if values := [by_node[node] for node in nodes]:
-        mean = sum(values) / len(values)
-        # Python's min and max would let the nodes' order decide whether a NaN shows.
-        least, greatest = (math.nan, math.nan) if any(map(math.isnan, values)) else (min(values), max(values))
-        summary = {"": mean, "_min": least, "_max": greatest}
-        if spread:
-            summary["_std"] = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values))
-    if AVERAGE_NODE in by_node:
-        summary["_consensus"] = by_node[AVERAGE_NODE]
-    return summary | ({f"_node{node}": by_node[node] for node in nodes} if per_node else {})
+def _dtype_of(value: Any) -> torch.dtype:
+    is_kept = isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)
+    return value.dtype if is_kept else torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
 def _merged(by_rank: Iterable[Values]) -> Values:

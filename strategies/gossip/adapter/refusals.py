@@ -41,7 +41,7 @@ def check_module(trainer: Trainer) -> None:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise UnsupportedError("The module has lazy parameters. Run one batch through it before `fit`.")
     for step in (module.training_step, module.validation_step, module.test_step):
-        if is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
+        if step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise UnsupportedError("A step that takes dataloader_iter cannot be run per node. Let it take a batch.")
 
 

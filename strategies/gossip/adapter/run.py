@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from litflock.common.batches import NodeBatches
 from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals, upload
-from litflock.strategies.gossip.adapter.loaders import Readers, is_per_site
+from litflock.strategies.gossip.adapter.loaders import Readers
 from litflock.strategies.gossip.adapter.logs import NodeLogs
 from litflock.strategies.gossip.adapter.owners import owners_of
 from litflock.strategies.gossip.adapter.steps import NodeSteps, step_runner
@@ -91,10 +91,16 @@ class Run:
         self.nodes.each(move, "transfer", slots=[s for s in slots if trainer.training or batches[s] is not None])
         return replace(batch, batches=batches)
 
+    def slots_for_callbacks(self) -> Sequence[int]:
+        """Those whose batches hold each of this process's samples once."""
+        return range(self.nodes.count) if self.trainer.training else [self.nodes.count]
+
+    @property
+    def evaluation_loaders(self) -> Any:
+        return self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+
     def begin_evaluation(self) -> None:
-        loaders = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        self.logs.per_site = is_per_site(loaders)
-        self.logs.consensus.begin(loaders)
+        self.logs.begin_evaluation(self.evaluation_loaders)
         if self.logs.per_site:
             self._guests.enter_context(self.nodes.all_seated())
         self.nodes.refuse_edits()
@@ -115,7 +121,7 @@ class Run:
             # Some sites have run out of samples.
             outputs = self.nodes.each(partial(whole_step, steps), name, slots=present, moment=steps.moment)
             self.outputs = list(map(dict(zip(present, outputs, strict=True)).get, steps.slots))
-        return self.outputs[present[0]]
+        return self.outputs[present[-1]]
 
     def end_evaluation(self) -> None:
         self.nodes.checks.read()

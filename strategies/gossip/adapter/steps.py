@@ -83,10 +83,13 @@ class NodeSteps:
         return internals.manual_step_rewinder(self._trainer) if self._rewind else lambda: None
 
     def backward(self, output: Any) -> Any:
+        if self._rewind is not None:
+            internals.check_step_output(self._trainer, output)
         if not self.is_training or self._rewind is not None or output is None:
             return output
         loss = loss_of(output)
         if not isinstance(loss, Tensor):
+            internals.check_step_output(self._trainer, output)
             raise UsageError("training_step must return the loss, a dict with the key 'loss', or None.")
         self._trainer.strategy.backward(loss := self._share_of(loss), self._trainer.optimizers[0])
         return _with_loss(output, loss)

@@ -1,4 +1,4 @@
-"""What a function's code names and does. It is all the reading of bytecode that fusion does, and a test pins it."""
+"""What a function's code names and does. It is all the reading of bytecode that gossip does, and a test pins it."""
 
 import dis
 from collections.abc import Iterator
@@ -32,6 +32,25 @@ def sets_outside_variables(code: CodeType) -> bool:
 @cache
 def handles_errors_or_matches(code: CodeType) -> bool:
     return any(each.opname.startswith(_HANDLES_OR_MATCHES) for each in _instructions(code))
+
+
+@cache
+def mentions_variable(code: CodeType, name: str) -> bool:
+    # One instruction may name two variables.
+    named = (each.argval if isinstance(each.argval, tuple) else (each.argval,) for each in _instructions(code))
+    return any(name in names or "locals" in names for names in named)
+
+
+@cache
+def may_return_a_value(code: CodeType) -> bool:
+    steps = list(dis.get_instructions(code))
+    return any(
+        each.argval is not None
+        if each.opname == "RETURN_CONST"
+        else each.is_jump_target or before.opname != "LOAD_CONST" or before.argval is not None
+        for before, each in zip([steps[0], *steps], steps, strict=False)
+        if each.opname in ("RETURN_CONST", "RETURN_VALUE")
+    )
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -26,6 +26,8 @@ class Key(NamedTuple):
     prog_bar: bool = False
     logger: bool = True
     reduction: str = "mean"
+    #: Whether the loader's number is added to the name.
+    names_loader: bool = True
 
 
 #: A value per key and node.
@@ -148,10 +150,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[list[float]]:
 
 
 def reduction_name(reduce_fx: Any) -> str:
-    name = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
-    if name not in _REDUCTIONS:
-        raise UsageError(f"self.log takes reduce_fx mean, sum, max or min, not {name}. Log a Metric for others.")
-    return name
+    return str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
 
 
 def _joined(parts: list[Column]) -> Column:

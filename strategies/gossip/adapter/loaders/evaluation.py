@@ -69,6 +69,11 @@ def is_per_site(loaders: Any) -> bool:
     return bool(found)
 
 
+def has_own_sites(loader: Any) -> bool:
+    """Whether each node is scored on data of its own."""
+    return isinstance(loader, _PerSite)
+
+
 def is_per_process(loader: Any) -> bool:
     """Whether the average model gets other data on each process."""
     return isinstance(loader, _Wrapper) and loader.is_per_process

@@ -29,7 +29,7 @@ from torchmetrics import MeanMetric
 from litflock.common.batches import NodeBatches
 
 
-def test_a_callback_gets_the_first_nodes_dict_and_can_replace_its_entries():
+def test_a_callback_gets_a_dict_and_can_replace_its_entries():
     class Doubling(L.Callback):
         def __init__(self):
             self.sums = []
@@ -39,7 +39,7 @@ def test_a_callback_gets_the_first_nodes_dict_and_can_replace_its_entries():
             batch.update({0: 2 * batch[0]})
 
         def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-            assert type(batch) is dict and batch[0].sum().item() == 2 * self.sums[-1]
+            assert type(batch) is dict and batch[0][:4].sum().item() == 2 * self.sums[-1]
 
     def make():
         return Classifier(mlp)

@@ -25,7 +25,8 @@ def test_lightning_has_all_that_gossip_replaces(monkeypatch):
         internals.defer_before_transfer(trainer, stack)
         internals.prepare_resume(trainer, {"loops": {"fit_loop": trainer.fit_loop.state_dict()}}, True, stack)
         internals.send_to_loggers(trainer, {})
-    assert len(seen) == 6 and "_restarting" in vars(trainer.fit_loop)
+        internals.split_predictions(trainer, bool, stack)
+    assert len(seen) == 7 and "_restarting" in vars(trainer.fit_loop)
 
 
 @pytest.mark.parametrize(

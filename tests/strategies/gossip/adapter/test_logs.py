@@ -10,12 +10,13 @@ import pytest
 import torch
 from cuda_stand_in import StepTallies, cuda_stand_in
 from lightning.pytorch.loggers import CSVLogger
-from plain_gossip import NODES, Classifier, gossip, mlp, train_loader
+from lightning.pytorch.loggers.logger import DummyLogger
+from plain_gossip import NODES, QUIET, Classifier, default_gossip, gossip, mlp, train_loader, val_loader
 from ranks import run_ranks
 from separate_runs import separate_runs
 from torchmetrics import MeanMetric
 
-from litflock.common.errors import UsageError
+from litflock.strategies import GossipStrategy
 
 
 class Selective(Classifier):
@@ -78,14 +79,74 @@ def test_the_spread_over_nodes_is_logged_where_each_has_its_own_data():
     assert "loss_std" not in trainer.callback_metrics
 
 
-@pytest.mark.parametrize(("value", "message"), [({"a": 1}, "not a dict"), (torch.ones(2), "a single number")])
-def test_what_is_no_number_is_refused(value, message):
-    class Logging(Classifier):
-        def training_step(self, batch, batch_idx):
-            self.log("odd", value)
+MISUSES = {
+    "a dict": lambda module: module.log("odd", {"a": 1}),
+    "two numbers": lambda module: module.log("odd", torch.ones(2)),
+    "a string": lambda module: module.log("odd", "1"),
+    "a median": lambda module: module.log("odd", 1.0, reduce_fx="median"),
+    "no level": lambda module: module.log("odd", 1.0, on_step=False, on_epoch=False),
+    "a loader's name": lambda module: module.log("odd/dataloader_idx_0", 1.0),
+    "other arguments": lambda module: module.log("odd", 1.0) or module.log("odd", 1.0, prog_bar=True),
+    "a stray metric": lambda module: module.log("odd", MeanMetric()),
+    "returns a list": lambda module: [1.0],
+    "returns no loss": lambda module: {"accuracy": 1.0},
+}
 
-    with pytest.raises(UsageError, match=f"'odd'.*{message}"):
-        gossip(Logging(mlp))
+
+@pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
+def test_misuse_raises_what_lightning_does(misuse):
+    class Misusing(Classifier):
+        def training_step(self, batch, batch_idx):
+            return misuse(self)
+
+    with pytest.raises(Exception) as plain:
+        L.Trainer(accelerator="cpu", max_epochs=1, **QUIET).fit(Misusing(mlp), train_loader())
+    for fit in gossip, default_gossip:
+        with pytest.raises(plain.type) as ours:
+            fit(Misusing(mlp))
+        assert str(ours.value) == str(plain.value)
+
+
+class Recorder(DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step):
+        self.rows += [(name, step, value) for name, value in metrics.items() if not is_ours(name)]
+
+
+def is_ours(name):
+    return name == "epoch" or any(each in name for each in ("gossip/", "_min", "_max", "_consensus", "_std"))
+
+
+class Thorough(Classifier):
+    test_step = None
+
+    def training_step(self, batch, batch_idx):
+        self.log("narrow", torch.tensor(0.1) * batch_idx, on_epoch=True)
+        self.log("wide", torch.tensor(0.1, dtype=torch.float64) * batch_idx, on_epoch=True)
+        self.log("number", batch_idx)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log(f"own{dataloader_idx}", batch[0].mean(), add_dataloader_idx=False)
+        self.log("numbered", batch[0].mean(), on_step=True)
+
+
+@pytest.mark.parametrize("options", [{"log_every_n_steps": 2}, {"fast_dev_run": 2}])
+def test_one_node_logs_lightnings_names_steps_values_and_types(options):
+    found = []
+    for strategy in "auto", GossipStrategy(1):
+        module, val = Thorough(mlp), [val_loader(), val_loader(seed=1)]
+        trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=1, max_epochs=2, **QUIET, **options)
+        trainer.loggers = [Recorder()]
+        trainer.fit(module, val_loader(), val)
+        metrics = {name: value for name, value in trainer.callback_metrics.items() if not is_ours(name)}
+        rows = {(name, step): value for name, step, value in trainer.logger.rows}
+        results = trainer.validate(module, val, verbose=False)
+        found.append((metrics, rows, [{k: v for k, v in each.items() if not is_ours(k)} for each in results]))
+    torch.testing.assert_close(*found)
 
 
 class Mixed(Classifier):

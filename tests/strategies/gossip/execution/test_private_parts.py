@@ -144,6 +144,25 @@ def test_bytecode_tells_what_a_function_does(body, sets, handles):
     assert (bytecode.sets_outside_variables(code), bytecode.handles_errors_or_matches(code)) == (sets, handles)
 
 
+@pytest.mark.parametrize(
+    ("body", "mentions", "returns"),
+    [
+        ("print(other)", False, False),
+        ("if other: return", False, False),
+        ("print(other, batch)", True, False),
+        ("print([batch for _ in other])", True, False),
+        ("if other: return -1", False, True),
+        ("return -1 if other else None", False, True),
+        ("return other or None", False, True),
+        ("return other(batch)", True, True),
+    ],
+)
+def test_bytecode_tells_what_a_hook_reads_and_returns(body, mentions, returns):
+    exec(f"def hook(batch, other):\n    {body}", scope := {})
+    code = scope["hook"].__code__
+    assert (bytecode.mentions_variable(code, "batch"), bytecode.may_return_a_value(code)) == (mentions, returns)
+
+
 def test_bytecode_tells_the_names_in_a_function():
     code = (lambda x: [np.sum(each.weight, "bias") for each in x]).__code__
     assert bytecode.globals_in(code) == {"np"} and bytecode.names_in(code) >= {"np", "sum", "weight", "bias"}
