@@ -66,6 +66,8 @@ class CallbackBatchHook:
         if not batch.batches:
             # No node of this process takes part in the round.
             return self._hook(*args[: self._place], batch.stand_in, *args[self._place + 1 :], **kwargs)
+        if self._per_node is not None:
+            self._run.nodes.attributes.spread_changes()
         if self._per_node is None or not self._reads_batch or len(self._run.channel.ranks) == 1 == len(batch.batches):
             for outputs, own in self._portions(args[2], batch):
                 self._hook(*args[:2], *[outputs] * (self._per_node is None), own, *args[self._place + 1 :], **kwargs)
@@ -79,7 +81,6 @@ class CallbackBatchHook:
     def _is_edited(self, batch: NodeBatches, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Call the hook, and take that back if it changes a batch."""
         attributes, undo = self._run.nodes.attributes, _undoer(self._callback)
-        attributes.spread_changes()
         for _, own in self._portions(None, batch):
             snapshot = _snapshot(own)
             self._hook(*args[:2], own, *args[3:], **kwargs)

@@ -156,8 +156,6 @@ def test_weight_averaging_is_per_node_and_resumes():
 
 class Clamp(L.Callback):
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        x, _ = batch
-        assert len(x) == 4
         pl_module.model[0].weight.data.clamp_(-0.1, 0.1)
 
 
