@@ -1,7 +1,7 @@
 """The Trainer's part in a step: which parameters are trained, and each node's unscaling, hooks and clipping."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ class TrainerLearner:
                 scaler.unscale_(optimizer)
                 scaler.update()
 
-        self._nodes.each(unscale, "unscale", with_grads=True)
+        self._nodes.each_model(unscale, "unscale")
         tensors.zero_missing_gradients()
         finite = self._nodes.checks.read_flags(tensors.grad.isfinite().all(dim=1))
         return [slot for slot, is_finite in enumerate(finite) if not is_finite]
@@ -73,17 +73,17 @@ class TrainerLearner:
         )
         if not has_hooks and not (clips and trainer.gradient_clip_val):
             return _clipping(trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
-        if clips:
-            self._take_turns(optimizer)
-            return None
-        with self._noting_clipping() as asked:
-            self._take_turns(optimizer)
-        return asked[0] if asked else None
 
-    def _take_turns(self, optimizer: Optimizer) -> None:
-        self._nodes.each(
-            lambda _: internals.run_step_hooks_and_clip(self._trainer, optimizer), "before_step", with_grads=True
-        )
+        def run(_: int) -> None:
+            internals.run_step_hooks_and_clip(trainer, optimizer)
+
+        with nullcontext([]) if clips else self._noting_clipping() as asked:
+            if has_hooks:
+                self._nodes.tensors.split_gradients()
+                self._nodes.each(run, "before_step", with_grads=True)
+            else:
+                self._nodes.each_model(run, "before_step")
+        return asked[0] if asked else None
 
     @contextmanager
     def _noting_clipping(self) -> Iterator[list[Clipping | None]]:

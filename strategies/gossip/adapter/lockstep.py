@@ -21,9 +21,13 @@ def lockstep_for(run: Run, round: Round, rule: Rule) -> Lockstep | None:
                 f"{name} is a BatchNorm in TorchScript, where the nodes cannot pool its statistics. Train the network "
                 "before you script it, or name a graph."
             )
-    variables = None
+    variables = at_once = None
+    fuse = run.options.process.fuse
     if len(run.channel.held) > 1:
+        from litflock.strategies.gossip.simulation.fusion.at_once import StepsAtOnce
         from litflock.strategies.gossip.simulation.fusion.own_variables import VariablesByNode
 
         variables = VariablesByNode(module, nodes)
-    return Lockstep(module, round, rule, run.options.process.fuse, variables, rank_zero_info)
+        if run.channel.size == 1:
+            at_once = StepsAtOnce(module, run.steps.fused)
+    return Lockstep(module, round, rule, fuse, variables, at_once, rank_zero_info)

@@ -21,7 +21,7 @@ def _per_node(nodes: Nodes, switch: Callable[[], None]) -> Callable[[], None]:
     def switch_each() -> None:
         nodes.invalidate_average()
         if nodes.active is None:
-            nodes.each(lambda _: switch(), "optimizer_mode")
+            nodes.each_model(lambda _: switch(), "optimizer_mode")
         elif nodes.active < nodes.count:
             switch()
 

@@ -1,6 +1,7 @@
 """What an update rule is given and what it must do. Rules know nothing of processes or Lightning.
 
 A process holds k of the N nodes. Every tensor here has one row per node held, and D is the number of parameters.
+Only a rule that `pools_gradients` may find a single row in `x` and in `grad`, which stands for all k.
 """
 
 from abc import ABC, abstractmethod
@@ -182,6 +183,8 @@ class Algorithm(ABC):
     mixes_buffers: bool = False
     #: Whether `pool_gradients` is called. The nodes are then one model, whose BatchNorm and buffers are pooled too.
     pools_gradients: bool = False
+    #: Whether that call needs each node's own gradient. Otherwise a process may give it one row, their weighted mean.
+    needs_own_gradients: bool = False
     #: Whether the rule gets the gradients unclipped, and carries out `Step.clipping` itself.
     clips_gradients: bool = False
     #: Whether an adaptive optimizer or BatchNorm on skewed data earns a warning that names `auto`.

@@ -84,7 +84,10 @@ class GradientAllReduce(Algorithm):
             weights = torch.tensor(self._site_weights or [1.0] * self._nodes, dtype=wide_dtype(step.x))
             self._own_weights = weights.to(step.x.device)[step.links.nodes].unsqueeze(1)
         weights = self._own_weights
-        sums = [(rows * weights if self._site_weights else rows).sum(0, dtype=weights.dtype) for rows in tables]
+        if stands_for_all := len(tables[0]) < len(weights):
+            weights = weights.sum(0, keepdim=True)
+        is_weighted = self._site_weights or stands_for_all
+        sums = [(rows * weights if is_weighted else rows).sum(0, dtype=weights.dtype) for rows in tables]
         message = torch.cat([*sums, weights.sum(0)]).unsqueeze(0)
         *means, weight = step.links.average(message).split([*map(len, sums), 1])
         return [each.div_(weight) for each in means]
@@ -94,5 +97,6 @@ class GradientAllReduce(Algorithm):
         exact = widest_dtype(step.x.device)
         sums = torch.stack([row.sum(dtype=exact) for row in step.x])
         norms = torch.linalg.vector_norm(step.x, dim=1, dtype=wide_dtype(step.x)).to(exact)
-        mean, square, scale = step.links.average(torch.stack([sums, sums**2, norms**2], dim=1)).tolist()
+        rows = torch.stack([sums, sums**2, norms**2], dim=1).expand(len(step.links.nodes), -1)
+        mean, square, scale = step.links.average(rows).tolist()
         return square - mean**2 > max(_ROUNDING, torch.finfo(step.x.dtype).eps) ** 2 * scale

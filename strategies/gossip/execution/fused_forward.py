@@ -21,6 +21,8 @@ class Method(Protocol):
     """A way to run many copies of a network as one. Either call may raise `NotFusable`."""
 
     name: str
+    #: Whether it takes only networks that fx can follow, which make one tensor of one tensor.
+    is_traced: bool
 
     def group_size(self, call: Call, nodes: int, settings: Hashable, group_of: GroupOf) -> int:
         """For how many of `nodes` to wait that make such a call, or 0 where the loop is faster."""
@@ -30,12 +32,12 @@ class Method(Protocol):
 
 
 class FusedForward:
-    """Tries fx, which has the tuned kernels, and then the `others`. One that refuses a step stays out."""
+    """Tries the `methods` in their order, and by default only fx. One that refuses a step stays out."""
 
-    def __init__(self, network: Network, insists: bool, others: Sequence[Method] = ()) -> None:
+    def __init__(self, network: Network, insists: bool, methods: Sequence[Method] = ()) -> None:
         self.network = network
         self.insists = insists
-        self._methods: list[Method] = [FxMethod(network), *others]
+        self._methods = methods or [FxMethod(network)]
         self._refusals: dict[tuple[str, str], str] = {}
         self._harmless: Memo[bool] = Memo()
         #: The method of each step's latest pass, by the name of the step.
@@ -95,7 +97,7 @@ class FusedForward:
     ) -> Pass | None:
         """One pass with one tensor as its result, for calls that are alike. None if that is not to be had from fx."""
         method = self._method(steps)
-        passes = list(self._passes_by(method, steps, calls, settings, stacks)) if isinstance(method, FxMethod) else []
+        passes = list(self._passes_by(method, steps, calls, settings, stacks)) if method.is_traced else []
         return passes[0] if passes else None
 
     def _group_of(self, steps: Steps, stacks: Mapping[str, Tensor]) -> GroupOf:

@@ -24,7 +24,7 @@ class StepRunner:
     def __init__(
         self, fused: Sequence[Backend], forward: FusedForward, reasons: dict[str, str], announce: Callable[[str], None]
     ) -> None:
-        self._fused = fused
+        self.fused = fused
         self._insists = forward.insists
         self._announce = announce
         #: The steps that have had their one batch in the loop, for the network to settle.
@@ -42,11 +42,11 @@ class StepRunner:
                 for finished in backend.run(steps, rest, point):
                     outputs.extend(finished)
 
-        if self._fused and steps.name not in self.reasons:
+        if self.fused and steps.name not in self.reasons:
             try:
                 if obstacle := steps.obstacle():
                     raise NotFusable(obstacle)
-                for backend in self._fused:
+                for backend in self.fused:
                     offer(backend)
             except NotFusable as reason:
                 if isinstance(reason, ChangesState) and steps.name not in self._has_changed_state:

@@ -1,6 +1,6 @@
 """Many nodes in one process: one optimizer call steps them all, and only those that are present have a slot."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +11,15 @@ from typing_extensions import override
 
 from litflock.common.checkpoints import on_cpu
 from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.simulation.one_model import OneModelTensors
 from litflock.strategies.gossip.simulation.optimizers import StackedOptimizers
 from litflock.strategies.gossip.site.attributes.swapping import OwnAttributes
 from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.store import AVERAGE_NODE, Extent, NodeState, Owners
-from litflock.strategies.gossip.site.streams import Position
+from litflock.strategies.gossip.site.streams import Position, borrowed_generators
 
+#: Its entry in `not_fused`. One model rounds differently from many, so a resumed run must not go back to it.
+_ONE_MODEL = "one model"
 _KEPT_AWAY = {
     "weights": ("bytes_sent",),
     "rule": ("bytes_sent", "rule_state", "link_state"),
@@ -27,6 +30,8 @@ _KEPT_AWAY = {
 class SimulatedNodes(Nodes):
     """A node that is away has the average for its model. Only what else it remembers is kept, which may be nothing."""
 
+    tensors_class = OneModelTensors
+    tensors: OneModelTensors
     optimizers_class = StackedOptimizers
     optimizers: StackedOptimizers
 
@@ -39,11 +44,46 @@ class SimulatedNodes(Nodes):
         #: Nodes that have a slot only to be evaluated or looked at, and whether there are any on some process.
         self._guests: set[int] = set()
         self._has_guests = False
+        self.tensors.on_separation = self._follow_separation
+
+    @override
+    def begin_turn(self, slot: int, with_grads: bool = False) -> None:
+        super().begin_turn(slot, with_grads)
+        if self.tensors.is_one_model and slot < self.count:
+            self.optimizers.show_on_request(lambda: self.separate("a node's own code uses the optimizer's state"))
+
+    @override
+    def each_model(self, call: Callable[[int], Any], purpose: str) -> None:
+        if not self.tensors.is_one_model:
+            super().each_model(call, purpose)
+            return
+        self.refuse_edits()
+        try:
+            with borrowed_generators(self.channel.device), self.tensors.stepping():
+                self.seed(0, purpose)
+                call(0)
+        finally:
+            self.accept_weights()
+
+    @override
+    def separate(self, reason: str) -> None:
+        shows_gradients = self.tensors.shows_gradients
+        self.tensors.separate(reason)
+        if self.active is not None:
+            self.tensors.show(self.active, shows_gradients)
 
     @override
     def step_optimizer(self, optimizer: Optimizer, loss: Tensor | None = None, **kwargs: Any) -> None:
-        if not (self.attributes.agree_on(optimizer.param_groups) and self.optimizers.step_together(**kwargs)):
+        if not (agree := self.attributes.agree_on(optimizer.param_groups)):
+            self.separate("the nodes' optimizers have other settings")
+        if self.tensors.is_one_model or not (agree and self.optimizers.step_together(**kwargs)):
             super().step_optimizer(optimizer, loss, **kwargs)
+
+    @override
+    def adopt(self, slot: int, state: NodeState) -> None:
+        super().adopt(slot, state)
+        if reason := self.not_fused.get(_ONE_MODEL):
+            self.separate(reason)
 
     @override
     def admit(self, nodes: Sequence[int], neighbours: Mapping[int, int] | None = None) -> None:
@@ -101,6 +141,12 @@ class SimulatedNodes(Nodes):
         for node in states.keys() - set(self.numbers):
             if "rule_state" in states[node]:
                 self._away[node] = self._remembered(states[node])
+
+    def _follow_separation(self, reason: str) -> None:
+        self.optimizers.copy_for_each_node()
+        self.optimizers.show(self.active or 0)
+        if self.are_one_model:
+            self.not_fused.setdefault(_ONE_MODEL, reason)
 
     def _seat_from_average(self, nodes: Sequence[int], as_guests: bool) -> None:
         """With `as_guests`, a round goes on: its nodes stay as they are, and the others do not count in the average."""

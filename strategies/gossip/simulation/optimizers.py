@@ -1,7 +1,7 @@
 """One call of an optimizer for all nodes, on stand-in parameters that hold all their weights."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,20 @@ class StackedOptimizers(NodeOptimizers):
             self._stacked = None
         self._blocks = []
         super().release()
+
+    @override
+    def load(self, slot: int, saved: Sequence[dict[str, Any]], settings: bool = True) -> None:
+        if not (slot and self._tensors.is_one_model):
+            super().load(slot, saved, settings)
+
+    def copy_for_each_node(self) -> None:
+        """The nodes were one model until now."""
+        self._states[:-1] = self._copies_for_nodes(self._states[0])
+
+    def show_on_request(self, prepare: Callable[[], None]) -> None:
+        """For a node's turn while there is one state for all. `prepare` must show the node a state of its own."""
+        for optimizer in self.optimizers:
+            optimizer.state = _StateOnRequest(optimizer, prepare)  # type: ignore[assignment]
 
     def step_together(self, **kwargs: Any) -> bool:
         """Step all nodes in one call. False, with nothing done, where that would differ from one call per node."""
@@ -108,6 +122,39 @@ class StackedOptimizers(NodeOptimizers):
                 for parameter, part in zip(block.parameters, parts, strict=True):
                     rows[parameter][key] = part
         return rows
+
+
+class _StateOnRequest(MutableMapping[Any, Any]):
+    def __init__(self, optimizer: optim.Optimizer, prepare: Callable[[], None]) -> None:
+        self._optimizer = optimizer
+        self._prepare = prepare
+
+    @property
+    def _own(self) -> State:
+        if isinstance(self._optimizer.state, _StateOnRequest):
+            self._prepare()
+        return self._optimizer.state
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._own[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._own[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._own[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._own
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._own.get(key, default)
 
 
 def _is_counter(key: str, value: Any) -> bool:

@@ -24,7 +24,7 @@ def average(tensors: NodeTensors, channel: Channel, weights: Sequence[float] | N
     """
     total = weights is not None and sum(channel.all_gather("average", sum(weights)))
     shares = None if weights is None else [weight / total for weight in weights]
-    _fill(tensors, channel, slice(-1, None), partial(_mean, channel, shares))
+    _fill(tensors, channel, slice(-1, None), partial(_mean, channel, shares, tensors.count))
 
 
 def spread_first(tensors: NodeTensors, channel: Channel) -> None:
@@ -69,13 +69,17 @@ def _iterate(norms: list[nn.Module], compute_weight: Callable[[], Tensor]) -> No
         norm.train(mode)
 
 
-def _mean(channel: Channel, shares: Sequence[float] | None, slots: Tensor) -> Tensor:
+def _mean(channel: Channel, shares: Sequence[float] | None, count: int, slots: Tensor) -> Tensor:
     # Averaging differences from one node keeps a constant exact, and an infinite mask a mask.
     first, rows = channel.copy_from_first("average", slots[0].clone()), slots[:-1]
     if not rows.is_floating_point():
         return first
     wide = first.to(torch.promote_types(first.dtype, torch.float32))
     differences = (rows - wide).masked_fill_(rows == first, 0)
+    if len(rows) < count:
+        # One row stands for all the nodes of this process.
+        differences.mul_(count)
+        shares = shares and [sum(shares) / count]
     if shares is None:
         return wide + channel.add_up("average", differences.sum(0)) / len(channel.ranks)
     return wide + channel.add_up("average", differences.mul_(wide.new_tensor(shares)[:, None]).sum(0))

@@ -43,6 +43,8 @@ class Nodes(NodeStore):
         self.has_spread_edits = False
         #: Whether all nodes step alike, and so draw the same random numbers from the pooled gradient on.
         self.are_one_model = False
+        #: Whether the rule looks at each node's gradient even so.
+        self.need_own_gradients = False
         self._rests_on_average = False
         self._accepted: dict[str, Tensor] = {}
         self._shared_count = 0
@@ -66,6 +68,13 @@ class Nodes(NodeStore):
                 self.seed(slot, purpose, moment)
                 results.append(call(slot))
         return results
+
+    def each_model(self, call: Callable[[int], Any], purpose: str) -> None:
+        """`each` with the gradients on show, for code that reads nothing else of a node's. One model runs it once."""
+        self.each(call, purpose, with_grads=True)
+
+    def separate(self, reason: str) -> None:
+        """From now on the nodes' trained weights may differ."""
 
     @contextmanager
     def taking_turns(self) -> Iterator[None]:
@@ -133,7 +142,7 @@ class Nodes(NodeStore):
             optimizer.step(**kwargs, **({} if loss is None else {"closure": closure_of(loss)}))
 
         self.accept_weights()
-        self.each(step, "optimizer_step", with_grads=True)
+        self.each_model(step, "optimizer_step")
 
     def change_layout(self, trained: Iterable[Tensor]) -> None:
         """Between steps, exchange these parameters from now on. A rule's state then belongs to other columns."""
@@ -262,7 +271,7 @@ class Nodes(NodeStore):
         same = [same_bits(stacks[name][slot], before) for name, before in accepted.items()]
         if same and not all(flags := torch.stack(same).tolist()):
             for name in (name for name, is_same in zip(accepted, flags, strict=True) if not is_same):
-                stacks[name][:] = stacks[name][slot].clone()
+                self.tensors.load_for_all({name: stacks[name][slot].clone()})
                 self.has_spread_edits |= name not in self.tensors.layout.buffers
             self.accept_weights()
 

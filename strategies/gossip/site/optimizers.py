@@ -24,8 +24,7 @@ class NodeOptimizers:
 
     def resize(self) -> None:
         """Give each slot the state of a new optimizer. The average model has one too, which takes no steps."""
-        self._states = [list(map(self._copy, self._initial)) for _ in range(self._tensors.count)]
-        self._states.append([defaultdict(dict) for _ in self.optimizers])
+        self._states = [*self._copies_for_nodes(self._initial), [defaultdict(dict) for _ in self.optimizers]]
         self.show(0)
 
     def follow_layout(self) -> None:
@@ -41,7 +40,9 @@ class NodeOptimizers:
     def release(self) -> None:
         """Move every node's state to the CPU, and leave the first node's in the optimizers."""
         if not self._tensors.x.is_cpu:
-            self._states = [[self._copy(state, "cpu") for state in states] for states in self._states]
+            distinct = {id(states): states for states in self._states}
+            for states in distinct.values():
+                states[:] = [self._copy(state, "cpu") for state in states]
         self.show(0)
 
     def state_dicts(self) -> list[dict[str, Any]]:
@@ -57,7 +58,7 @@ class NodeOptimizers:
             if not settings:
                 optimizer.param_groups = groups
         if slot < self._tensors.count:
-            self._states[slot] = [self._copy(optimizer.state) for optimizer in self.optimizers]
+            self._states[slot][:] = [self._copy(optimizer.state) for optimizer in self.optimizers]
         self.show(0)
 
     def load_settings(self, saved: Sequence[dict[str, Any]]) -> None:
@@ -68,6 +69,12 @@ class NodeOptimizers:
 
     def separate(self) -> None:
         """Let no two nodes' states have any memory or counter in common."""
+
+    def _copies_for_nodes(self, states: Sequence[Any]) -> list[list[State]]:
+        """Nodes that are one model have one list."""
+        if self._tensors.is_one_model:
+            return [list(map(self._copy, states))] * self._tensors.count
+        return [list(map(self._copy, states)) for _ in range(self._tensors.count)]
 
     def _copy(self, state: Any, device: str | None = None) -> State:
         """Without what some optimizers set up for frozen parameters too."""

@@ -26,6 +26,8 @@ class Outcome:
     #: Whether they are all of the job's nodes that have a model of their own. Those that were away have the average.
     is_whole: bool = False
     average: dict[str, Tensor] = field(default_factory=dict)
+    #: The tensors that have no stack, because every node's is the average's.
+    alike: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
     node_metrics: dict[str, list[float]] = field(default_factory=dict)
     bytes_sent: list[int] = field(default_factory=list)
@@ -47,7 +49,8 @@ class Outcome:
         stacks = {name: stack for name, stack in tensors.stacks.items() if name not in tensors.shared}
         self.average = {name: stack[-1].to("cpu", copy=True) for name, stack in stacks.items()}
         self.aliases, self.nodes = tensors.layout.aliases, nodes
-        self.stacks = {name: stack[:-1].cpu() for name, stack in stacks.items()}
+        self.alike = list(tensors.layout.exchanged) if all(channel.all_gather("outcome", tensors.is_one_model)) else []
+        self.stacks = {name: stack[:-1].cpu() for name, stack in stacks.items() if name not in self.alike}
         size = sum(channel.all_gather("outcome", sum(stack.nbytes for stack in self.stacks.values())))
         self.is_whole = channel.size == 1 or whatever_the_size or size <= GATHER_LIMIT_BYTES
         if channel.size > 1 and self.is_whole:
@@ -66,7 +69,8 @@ class Outcome:
     def states_of(self, nodes: list[int]) -> dict[int, NodeState]:
         rows = {node: row for row, node in enumerate(self.nodes)}
         own = {node: {name: stack[rows[node]] for name, stack in self.stacks.items()} for node in rows.keys() & nodes}
-        return {node: {"tensors": own[node]} if node in own else {} for node in nodes}
+        alike = {name: self.average[name] for name in self.alike}
+        return {node: {"tensors": own[node] | alike} if node in own else {} for node in nodes}
 
     def state_dict_of(self, node: int, module: nn.Module) -> dict[str, Tensor]:
         own, state = self.states_of([node])[node].get("tensors", self.average), module.state_dict()

@@ -4,6 +4,7 @@ For each batch the Trainer calls `begin_batch`, `compute`, `update` and `end_bat
 gradients accumulate, and under manual optimization. Every tensor has a row per node held: one, at a real site.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
@@ -94,6 +95,9 @@ class Round:
     def _compute_as_one_model(self, run_steps: Callable[[Tensor | None], list[Any]]) -> list[Any]:
         """The steps may meet at BatchNorm and at their backward passes, and then call `pool_gradients` themselves."""
         self._is_pooled = False
+        self._nodes.tensors.begin_batch(self._rule.shares())
+        if self._nodes.need_own_gradients:
+            self._nodes.tensors.split_gradients()
         # Opacus's part has put back and refused any write to a buffer.
         with nullcontext() if self._rule.setup.is_private else kept_in_step(self._nodes):
             outputs = run_steps(None)
@@ -243,9 +247,14 @@ class Round:
         if rows.is_cpu and rows.sum().isfinite():
             return
         finite, step, numbers = rows.isfinite().all(dim=1), self._position.steps, list(self._nodes.numbers)
+        losses = self._learner.losses()
 
         def refuse() -> None:
-            nodes = [str(numbers[slot]) for slot, is_finite in enumerate(finite.tolist()) if not is_finite]
+            slots = [slot for slot, is_finite in enumerate(finite.tolist()) if not is_finite]
+            if len(finite) < len(numbers) - 1:
+                # One row stands for all, so the losses must tell whose data is at fault.
+                slots = [slot for slot, loss in enumerate(losses) if not math.isfinite(loss)] or [*range(len(losses))]
+            nodes = [str(numbers[slot]) for slot in slots]
             named = ", ".join(nodes[:8]) + (", ..." if len(nodes) > 8 else "")
             raise DivergedError(
                 f"NaN or infinity in the {what} of node{'s' if len(nodes) > 1 else ''} {named} at step "

@@ -58,7 +58,10 @@ class Rule:
         self._mixed_buffers = self._buffers_to_mix()
         nodes.weights = algorithm.node_weights()
         nodes.keeps_optimizer_state = algorithm.keeps_optimizer_state or setup.has_faults
+        if not algorithm.pools_gradients or setup.is_private or setup.optimizer.is_manual:
+            nodes.separate("each node takes its own steps")
         nodes.are_one_model = algorithm.pools_gradients
+        nodes.need_own_gradients = algorithm.needs_own_gradients
 
     def step(self, local_step: Callable[[], None] | None = None, **more: Any) -> Step:
         """What the algorithm's methods are given."""

@@ -78,6 +78,7 @@ class RuleState:
 class NodeStore:
     """Slots 0 to `count - 1` are the nodes `seated`, and slot `count` is the average model. A real site seats one."""
 
+    tensors_class = NodeTensors
     optimizers_class = NodeOptimizers
 
     def __init__(self, owners: Owners, channel: Channel, seated: Sequence[int]) -> None:
@@ -91,7 +92,7 @@ class NodeStore:
         #: Called whenever other nodes have taken the slots.
         self.on_seating: Callable[[], None] = lambda: None
         layout = Layout(owners.networks, [each for each in parameters_of(owners.optimizers) if each.requires_grad])
-        self.tensors = NodeTensors(layout, self.count, stages_first=len(channel.ranks) > channel.size)
+        self.tensors = self.tensors_class(layout, self.count, stages_first=len(channel.ranks) > channel.size)
         self.optimizers = self.optimizers_class(owners.optimizers, self.tensors)
         self.columns = Columns(owners.networks[""], owners.optimizers, self.tensors)
         self.rule = RuleState()
@@ -147,8 +148,9 @@ class NodeStore:
                 if self._owners.schedulers is not None:
                     state["schedulers"] = [scheduler.state_dict() for scheduler in self._owners.schedulers]
             state["logged"], state["not_fused"] = self.logbook.export(self.numbers[slot]), self.not_fused
-            if self.exports_gradients and any(tensors.has_grad[slot]):
-                state["grad"], state["has_grad"] = tensors.grad[slot], tensors.has_grad[slot]
+            gradient, has_grad = tensors.gradient_of(slot)
+            if self.exports_gradients and any(has_grad):
+                state["grad"], state["has_grad"] = gradient, has_grad
         return state
 
     def export_held(self, extent: Extent) -> dict[int, NodeState]:
@@ -168,9 +170,8 @@ class NodeStore:
                 assert rule.link_slots is not None
                 _rows(rule.per_link, name, rows.to(device), len(rule.link_slots()))[rule.links_of(slot)] = rows
         self.not_fused.update(state.get("not_fused", {}))
-        if "grad" in state:
-            tensors.grad[slot], tensors.has_grad[slot] = state["grad"], list(state["has_grad"])
         if "optimizers" in state:
+            tensors.load_gradient(slot, state.get("grad"), state.get("has_grad", []))
             self._waiting[slot] = state
 
     def adopt_held(self, states: Mapping[int, NodeState], tensors: bool = True) -> None:

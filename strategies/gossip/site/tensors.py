@@ -1,6 +1,6 @@
 """Every node's parameters, buffers and gradients, with the module pointed at one node's at a time."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from litflock.strategies.gossip.site.layout import Layout
 
 
 @dataclass(frozen=True)
-class _Showing:
+class Showing:
     """Where the module's tensors point for one slot: most at the slot's rows, and some at staged copies of them."""
 
     slot: int
@@ -33,9 +33,14 @@ class NodeTensors:
     that saving one of them does not write every node to the file.
     """
 
+    #: Whether all slots have one row of the flat buffer, as only those of a simulation can.
+    is_one_model = False
+
     def __init__(self, layout: Layout, count: int, stages_first: bool = True) -> None:
         self.layout = layout
         self.count = count
+        #: Under a shared gradient, how much each slot counts among those of this process. They sum to 1.
+        self.shares = [1 / count for _ in range(count)]
         self._stages_first = stages_first
         self._trained, self._kept = _entries_of(layout)
         #: The tensors that are held once.
@@ -49,7 +54,7 @@ class NodeTensors:
         #: The module's own memory, and other memory to stage in where that does not suit.
         self._plain: dict[str, Tensor] = {}
         self._spare: dict[str, Tensor] = {}
-        self._shown: _Showing | None = None
+        self._shown: Showing | None = None
         self._grads_of: int | None = None
         self._is_read_only = self._writes_are_common = False
         self._staged_version = 0
@@ -96,9 +101,7 @@ class NodeTensors:
             self._stage()
         self._is_read_only, self._writes_are_common = read_only, common
         if with_grads:
-            self._grads_of = slot
-            for entry, view, has_grad in zip(self._trained, self._grad_views(slot), self.has_grad[slot], strict=True):
-                entry.tensor.grad = view if has_grad else None
+            self._show_gradients(slot)
 
     def synchronize(self) -> None:
         """Make the module and its slot agree. A write to the flat buffer wins over one to a staged copy."""
@@ -107,7 +110,7 @@ class NodeTensors:
         for entry, memory in zip(self._moving, shown.memory, strict=True):
             current = entry.current()
             # `p.data = ...` and `self.buffer = ...` assign anew instead of changing in place.
-            if current is not entry.tensor or current.data_ptr() != memory.data_ptr():
+            if current is not entry.tensor or not current.is_set_to(memory):
                 memory.copy_(_of_same_shape(entry, current, memory))
                 entry.point_at(memory)
         if self._flat._version != self._staged_version:
@@ -129,6 +132,13 @@ class NodeTensors:
         """All that is kept per slot: the flat buffer, under no name, and the other stacks in the module's order."""
         self.synchronize()
         return {"": self._flat} | {name: self._own[name] for name in self._kept if name in self._own}
+
+    def agree_on(self, prefix: str, among: Collection[str] | None = None, with_average: bool = True) -> bool:
+        """Whether the slots' untrained tensors under this prefix are equal. It may wait for a GPU."""
+        used = {first for name, first in self.layout.aliases.items() if name.startswith(prefix)}
+        names = [name for name in self._own if name in used and (among is None or name in among)]
+        stacks = [self._own[name][: self.count + with_average] for name in names]
+        return not stacks or bool(torch.stack([same_bits(each, each[:1].expand_as(each)) for each in stacks]).all())
 
     def own_buffers(self) -> list[Entry]:
         """Those of which each slot has a copy."""
@@ -197,11 +207,16 @@ class NodeTensors:
 
     def change_layout(self, layout: Layout) -> None:
         """Between steps, with no gradients held. Every slot keeps its values."""
-        self.keep_per_node(layout.exchanged)
-        self.layout, stacks, rows = layout, self.stacks, self.count + 1
+        self.synchronize()
+        for name in self.shared.keys() & layout.exchanged.keys():
+            self._plain[name] = self._values.pop(name).value
+            del self.shared[name]
+        self.layout, stacks, rows = layout, self.stacks, len(self._flat)
         self._trained, self._kept = _entries_of(layout)
-        self._own = {name: aligned_stack(stacks[name], rows) for name in self._kept if name not in self.shared}
-        self._allocate(torch.cat([stacks[name].reshape(rows, -1) for name in layout.exchanged], dim=1))
+        self._own = {
+            name: aligned_stack(stacks[name], self.count + 1) for name in self._kept if name not in self.shared
+        }
+        self._allocate(torch.cat([stacks[name][:rows].reshape(rows, -1) for name in layout.exchanged], dim=1))
 
     def distances(self) -> list[float]:
         """Each node's distance from the average slot."""
@@ -218,6 +233,9 @@ class NodeTensors:
 
     def add_gradients(self, slots: range, gradients: Mapping[str, Tensor | None], skip: Collection[int] = ()) -> None:
         """Add gradients of shape [slots, ...], by parameter name. The rows of slots in `skip` are zero."""
+        self._add_rows(slots, gradients, skip)
+
+    def _add_rows(self, slots: range, gradients: Mapping[str, Tensor | None], skip: Collection[int]) -> None:
         for index, name in enumerate(self.layout.exchanged):
             if (gradient := gradients.get(name)) is None:
                 continue
@@ -232,6 +250,25 @@ class NodeTensors:
             for slot in slots:
                 self.has_grad[slot][index] |= slot not in skip
 
+    def add_mean_gradient(self, gradients: Mapping[str, Tensor]) -> None:
+        """Add one gradient that stands for the weighted mean of all slots'."""
+        rows = len(self.grad)
+        self._add_rows(range(rows), {name: each.expand(rows, *each.shape) for name, each in gradients.items()}, ())
+
+    def gradient_of(self, slot: int) -> tuple[Tensor, list[bool]]:
+        return self.grad[slot], self.has_grad[slot]
+
+    def load_gradient(self, slot: int, gradient: Tensor | None, has_grad: Sequence[bool]) -> None:
+        self.has_grad[slot] = list(has_grad) or [False] * len(self._trained)
+        if gradient is not None:
+            self.grad[slot] = gradient
+
+    def begin_batch(self, shares: Sequence[float]) -> None:
+        """Under a shared gradient, say how much each slot counts."""
+
+    def split_gradients(self) -> None:
+        """Until the optimizer's step, give each slot a gradient of its own."""
+
     def zero_missing_gradients(self) -> None:
         for slot, flags in enumerate(self.has_grad):
             if not all(flags):
@@ -241,7 +278,12 @@ class NodeTensors:
 
     def set_has_grad(self, value: bool) -> None:
         #: Per node and trained parameter, whether it has a gradient. Optimizers skip those that have none.
-        self.has_grad = [[value] * len(self._trained) for _ in range(self.count)]
+        self.has_grad = [[value] * len(self._trained) for _ in range(len(self.grad))]
+
+    def _show_gradients(self, slot: int) -> None:
+        self._grads_of = slot
+        for entry, view, has_grad in zip(self._trained, self._grad_views(slot), self.has_grad[slot], strict=True):
+            entry.tensor.grad = view if has_grad else None
 
     def _collect_gradients(self) -> None:
         if (slot := self._grads_of) is not None:
@@ -280,12 +322,12 @@ class NodeTensors:
         """Make the views anew, and point the module at them."""
         self._moving = [*self._trained, *(self._kept[name] for name in self._own)]
         with torch.inference_mode(False):
-            self.x = self._flat[:-1]
+            self.x, by_slot = self._rows()
             common = {n: each.value.expand(self.count + 1, *each.value.shape) for n, each in self._values.items()}
             #: `[count + 1, *shape]` by name. Those of shared tensors repeat one row, and are for reading only.
-            self.stacks = {**self._by_name(self._flat), **self._own, **common}
+            self.stacks = {**self._by_name(by_slot), **self._own, **common}
             self.grad_stacks = self._by_name(self.grad)
-        self._showings: dict[int, _Showing] = {}
+        self._showings: dict[int, Showing] = {}
         self._grad_view_cache: dict[int, list[Tensor]] = {}
         if self._shown is not None:
             self._shown = self._showing(min(self._shown.slot, self.count))
@@ -293,22 +335,28 @@ class NodeTensors:
                 entry.point_at(memory)
             self._stage()
 
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        """The flat buffer as the rule has it, and with a row for each slot."""
+        return self._flat[:-1], self._flat
+
     def _by_name(self, rows: Tensor) -> dict[str, Tensor]:
         parts = rows.split([entry.tensor.numel() for entry in self._trained], dim=1) if self._trained else ()
         return {e.name: part.view(len(rows), *e.tensor.shape) for e, part in zip(self._trained, parts, strict=True)}
 
-    def _showing(self, slot: int) -> _Showing:
+    def _showing(self, slot: int) -> Showing:
         if slot not in self._showings:
-            showing = self._showings[slot] = _Showing(slot, [], [], [])
+            showing = self._showings[slot] = Showing(slot, [], [], [])
             with torch.inference_mode(False):
-                for entry in self._moving:
-                    # Through `.data`, staging does not count as a write to the flat buffer.
-                    memory = row = self.stacks[entry.name].data[slot]
-                    if self._is_staged(entry, row, slot):
-                        showing.staged_rows.append(row)
-                        showing.staged_copies.append(memory := self._staging_memory(entry))
-                    showing.memory.append(memory)
+                showing.memory.extend(self._memory_in(showing, entry) for entry in self._moving)
         return self._showings[slot]
+
+    def _memory_in(self, showing: Showing, entry: Entry) -> Tensor:
+        # Through `.data`, staging does not count as a write to the flat buffer.
+        memory = row = self.stacks[entry.name].data[showing.slot]
+        if self._is_staged(entry, row, showing.slot):
+            showing.staged_rows.append(row)
+            showing.staged_copies.append(memory := self._staging_memory(entry))
+        return memory
 
     def _is_staged(self, entry: Entry, row: Tensor, slot: int) -> bool:
         if slot == self.count or (row.is_cuda and isinstance(entry.owner, nn.RNNBase) and entry.is_parameter):

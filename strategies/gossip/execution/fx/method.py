@@ -11,11 +11,12 @@ from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.structure import flatten
 
 _, ONE_ARGUMENT = flatten(((torch.empty(0),), {}))
-_, _ONE_TENSOR = flatten(torch.empty(0))
+_, ONE_TENSOR = flatten(torch.empty(0))
 
 
 class FxMethod:
     name = "fx"
+    is_traced = True
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -30,7 +31,7 @@ class FxMethod:
         for alike in split_by(lambda call: call.signature, calls):
             if len(alike) > 1 or len(calls) == 1:
                 fused, group = self._fused_for(alike[0], settings), group_of(alike)
-                yield group.finish([fused(group.inputs(0), group.tensors, group.random)], _ONE_TENSOR)
+                yield group.finish([fused(group.inputs(0), group.tensors, group.random)], ONE_TENSOR)
 
     def _fused_for(self, call: Call, settings: Hashable) -> FusedNetwork:
         if call.structure != ONE_ARGUMENT:

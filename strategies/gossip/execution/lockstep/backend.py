@@ -42,6 +42,13 @@ class OwnVariables(Protocol):
         """The batch is over."""
 
 
+class AtOnce(Protocol):
+    """Computes the steps of all nodes with no turns, where they are one model and the step does nothing else."""
+
+    def run(self, steps: Steps, note_sum: Callable[[int], None]) -> list[Any] | None:
+        """None, with nothing done, where it cannot."""
+
+
 class Lockstep:
     """Runs a training step so that its gradient is that of one model on all nodes' batches.
 
@@ -57,6 +64,7 @@ class Lockstep:
         rule: Rule,
         fuse: bool | None,
         variables: OwnVariables | None,
+        at_once: AtOnce | None,
         announce: Callable[[str], None],
     ) -> None:
         self._module = module
@@ -64,6 +72,7 @@ class Lockstep:
         self._rule = rule
         self._fuse = fuse
         self._variables = variables
+        self._at_once = at_once
         self._announce = announce
         self._network = Network(module)
         self._joinable = Joinable(self._network)
@@ -90,6 +99,10 @@ class Lockstep:
         """Each slot's output. Every process must call it."""
         nodes = steps.nodes
         self._steps = steps
+        if self._at_once and not self._refusal and (outputs := self._at_once.run(steps, self.count_sums)) is not None:
+            self._spread_statistics()
+            self.has_joined, self.why_not_joined = True, None
+            return outputs
         trained = list(nodes.tensors.layout.exchanged.values())
         self.surroundings = Surroundings(list(self._module.modules()), trained, steps.device)
         if steps.device.type == "cpu":
@@ -129,9 +142,7 @@ class Lockstep:
         if self._refusal or len(inputs) < 2 or len({(each.dim(), each.shape[1:], each.dtype) for each in inputs}) > 1:
             return False
         try:
-            if not inputs[0].dim():
-                raise NotFusable("the network takes a single number")
-            self._joinable.check(inputs[0], inputs[1])
+            self._joinable.check(inputs[0], self._steps.nodes.tensors)
         except NotFusable as reason:
             self._give_up(str(reason))
         return self._refusal is None

@@ -1,7 +1,8 @@
 """One batch in lockstep: each node's own step runs until it needs the others, and goes on once they have come."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -10,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from greenlet import getcurrent, greenlet
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import handle_torch_function
 
 from litflock.strategies.gossip.errors import UnsupportedError
-from litflock.strategies.gossip.execution.backend import Steps, whole_step
+from litflock.strategies.gossip.execution.backend import Steps
 from litflock.strategies.gossip.execution.lockstep.ambient import Ambient, Surroundings
 from litflock.strategies.gossip.execution.lockstep.batch_norm import BatchNormCall
+from litflock.strategies.gossip.execution.lockstep.intercepting import Intercepting
+from litflock.strategies.gossip.execution.lockstep.joining import call_joined
 from litflock.strategies.gossip.execution.lockstep.sums import Differentiation, Stage, Sums
 from litflock.strategies.gossip.net.meetings import Topic
 from litflock.strategies.gossip.site.streams import set_torch_state, torch_state
@@ -23,7 +26,6 @@ from litflock.strategies.gossip.site.torch_internals import stacked_modes
 
 #: It concerns this process alone, and is served before any topic that needs a meeting.
 _NETWORK: Topic = (-1,)
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 CHECKPOINTING = (
     "A BatchNorm layer in training mode runs under gradient checkpointing, torch.func or a like mode, where the nodes "
     "cannot pool its statistics. Keep the layer outside of that, or name a graph."
@@ -77,6 +79,8 @@ class LockstepBatch:
         self._surroundings = host.surroundings
         self._modes = stacked_modes()
         self._current: _Node | None = None
+        #: The slots whose steps have returned, so that a backward pass is no longer their own code's.
+        self._returned: set[int] = set()
         #: Whether one call of the network has served all nodes.
         self.has_joined = False
 
@@ -145,6 +149,9 @@ class LockstepBatch:
         calls = {node.slot: node.request for node in due}
         if due[0].topic == (Stage.GRAD,):
             return self._sums.grad(calls)
+        if self._pool is not None or not self._returned.issuperset(calls):
+            # Each node's code goes on, and may change the gradient.
+            self._steps.nodes.tensors.split_gradients()
         self._sums.backward(calls)
         return {}
 
@@ -156,44 +163,27 @@ class LockstepBatch:
         inputs = [node.request[1] for node in due]
         if any(node.ambient != due[0].ambient for node in due) or not self._host.may_join(inputs):
             return {}
-        sizes = list(map(len, inputs))
-        handlers: dict[Any, Callable[..., Any]] = {
-            F.batch_norm: partial(self._normalize_joined, self._shares_of_rows(due, sizes)),
-            **dict.fromkeys(_DROPOUTS, partial(self._drop_by_node, due, sizes)),
-        }
-        network = due[0].request[0]
-        with _Intercepting(handlers):
-            joined = network(torch.cat(inputs))
-        self.has_joined = True
-        return dict(zip((node.slot for node in due), self._sums.split(joined, sizes), strict=True))
-
-    def _shares_of_rows(self, due: list[_Node], sizes: list[int]) -> Tensor | None:
-        """None where these rows are the whole job's and count equally, so that torch's own kernel will do."""
         shares = [self._sums.shares[node.slot] for node in due]
-        if self._steps.nodes.channel.size == 1 and len(set(shares)) == 1:
-            return None
-        return torch.tensor(shares, dtype=torch.float64, device="cpu").repeat_interleave(torch.tensor(sizes))
+        is_whole_job = self._steps.nodes.channel.size == 1
+        joined = call_joined(
+            due[0].request[0],
+            inputs,
+            shares,
+            random_of=lambda row: self._random_of(due[row]),
+            note_sum=self._host.count_sums,
+            add_up=None if is_whole_job else self._add_up,
+        )
+        self.has_joined = True
+        return dict(zip((node.slot for node in due), self._sums.split(joined, list(map(len, inputs))), strict=True))
 
-    def _normalize_joined(self, shares: Tensor | None, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-        call = BatchNormCall(*args, **kwargs)
-        if call.training:
-            self._host.count_sums(call.channels)
-        if not call.training or shares is None:
-            return real(*args, **kwargs)
-        return call.pooled(shares, partial(self._sums.over_processes, topic=self._host.topic_of(call)))
+    def _add_up(self, call: BatchNormCall, part: Tensor) -> Tensor:
+        return self._sums.over_processes(part, self._host.topic_of(call))
 
-    def _drop_by_node(
-        self, due: list[_Node], sizes: list[int], real: Callable[..., Any], input: Tensor, **options: Any
-    ) -> Tensor:
-        """Each node draws its own mask, so that the result does not depend on which process holds it."""
-        if not options["training"] or len(input) != sum(sizes):
-            return real(input, **options)
-        masks = torch.ones_like(input)
-        for node, mask in zip(due, masks.split(sizes), strict=True):
-            set_torch_state(node.ambient.of_torch, self._steps.device)
-            mask.copy_(real(mask.clone(), **options))
-            node.ambient.of_torch = torch_state(self._steps.device)
-        return input.mul_(masks) if options["inplace"] else input * masks
+    @contextmanager
+    def _random_of(self, node: _Node) -> Iterator[None]:
+        set_torch_state(node.ambient.of_torch, self._steps.device)
+        yield
+        node.ambient.of_torch = torch_state(self._steps.device)
 
     # What follows runs inside the user's step
 
@@ -205,8 +195,11 @@ class LockstepBatch:
             torch.autograd.backward: self._on_backward,
             Tensor.backward: self._on_backward,
         }
-        with _Intercepting(handlers):
-            return whole_step(self._steps, slot)
+        with Intercepting(handlers):
+            with self._steps.precision():
+                output = self._steps.forward(slot)
+            self._returned.add(slot)
+            return self._steps.backward(output)
 
     def on_call(self, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In place of the network's forward."""
@@ -256,24 +249,3 @@ _BACKWARD_IN_A_MODE = (
 
 def _network_call(network: Callable[..., Any], inputs: Tensor) -> None:
     """The name by which the mode knows a call of the network."""
-
-
-class _Intercepting(TorchFunctionMode):
-    """A handler gets the real function, and then its arguments."""
-
-    def __init__(self, handlers: dict[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self._handlers = handlers
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _INTERCEPTED:
-            return self._handle(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
-
-    @torch.compiler.disable
-    def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        handler = self._handlers.get(func)
-        return func(*args, **kwargs) if handler is None else handler(func, *args, **kwargs)
-
-
-_INTERCEPTED = (_network_call, F.batch_norm, torch.autograd.grad, torch.autograd.backward, Tensor.backward, *_DROPOUTS)

@@ -86,9 +86,9 @@ class Sums:
         gradients = {}
         for name, parameter in tensors.layout.exchanged.items():
             if parameter.grad is not None:
-                gradients[name] = (parameter.grad.detach() / sum(self.shares)).expand(tensors.count, *parameter.shape)
+                gradients[name] = parameter.grad.detach() / sum(self.shares)
                 parameter.grad = None
-        tensors.add_gradients(range(tensors.count), gradients)
+        tensors.add_mean_gradient(gradients)
 
     def grad(self, calls: dict[int, Differentiation]) -> dict[int, tuple[Tensor | None, ...]]:
         """Each slot gets the gradient of its own tensors on its own scale, and the pooled one of a parameter."""

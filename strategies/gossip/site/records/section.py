@@ -18,6 +18,7 @@ from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.optimizers import parameters_of
 from litflock.strategies.gossip.site.records.collecting import collect_records
 from litflock.strategies.gossip.site.records.old_layouts import with_records
+from litflock.strategies.gossip.site.records.repeats import with_repeats, without_repeats
 from litflock.strategies.gossip.site.store import Extent, NodeState, NodeStore
 
 SECTION = "gossip"
@@ -78,7 +79,9 @@ def gather_records(
     if channel.size > 1:
         own = {node: for_others(record, store.tensors.layout.personal) for node, record in own.items()}
     _refuse_divergence(store, channel)
-    return collect_records(own, channel, folder, through_file)
+    if store.tensors.is_one_model:
+        own = without_repeats(own, store.tensors.layout.exchanged)
+    return with_repeats(collect_records(own, channel, folder, through_file))
 
 
 def for_others(record: NodeState, personal: Collection[str]) -> NodeState:

@@ -41,6 +41,7 @@ class _Plan:
 
 class VmapMethod:
     name = "vmap"
+    is_traced = False
 
     def __init__(self, network: Network) -> None:
         self._network = network
