@@ -1,10 +1,13 @@
 """What a rule is told of the Trainer's optimizer and of the run."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch.optim import SGD, Optimizer
 
+from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter.internals import total_steps
 from litflock.strategies.gossip.adapter.loaders import sample_counts
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private, opacus_classes
@@ -28,11 +31,12 @@ def describe_run(run: Run, graph: Topology, names_graph: bool, resumed_settings:
         raise UnsupportedError(
             "max_staleness needs fixed neighbours, to mix with their last message. Use a fixed graph."
         )
+    has_hooks = overrides(trainer.lightning_module, LightningModule, "on_after_backward", "on_before_optimizer_step")
     return Setup(
         topology=graph.with_averaging_rate(exchange.averaging_rate),
         averaging_rate=exchange.averaging_rate,
         local_steps=exchange.local_steps,
-        optimizer=describe_optimizer(trainer.optimizers[0], is_manual),
+        optimizer=replace(describe_optimizer(trainer.optimizers[0], is_manual), has_gradient_hooks=has_hooks),
         total_steps=total_steps(trainer),
         sample_counts=sample_counts(trainer),
         participants=run.presence.sample_size,

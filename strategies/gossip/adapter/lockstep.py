@@ -19,7 +19,7 @@ def lockstep_for(run: Run, round: Round, rule: Rule) -> Lockstep | None:
         if isinstance(layer, ScriptModule) and layer.training and "BatchNorm" in getattr(layer, "original_name", ""):
             raise UnsupportedError(
                 f"{name} is a BatchNorm in TorchScript, where the nodes cannot pool its statistics. Train the network "
-                "before you script it, or name a graph."
+                "before you script it, or use the rule 'auto:hops=1'."
             )
     variables = at_once = None
     fuse = run.options.process.fuse

@@ -49,6 +49,10 @@ class Setup:
     #: D, and the parameters among them that are matrices.
     parameters: int = 0
     matrices: tuple[WeightMatrix, ...] = ()
+    #: The bytes of one of them.
+    value_bytes: int = 4
+    #: Whether the model has buffers, to which a step may write.
+    has_buffers: bool = False
     batch_norms: tuple[NormLayer, ...] = ()
     #: Whether some BatchNorm layer keeps no running statistics.
     has_untracked_batch_norm: bool = False
@@ -183,6 +187,8 @@ class Algorithm(ABC):
     mixes_buffers: bool = False
     #: Whether `pool_gradients` is called. The nodes are then one model, whose BatchNorm and buffers are pooled too.
     pools_gradients: bool = False
+    #: Whether its sums keep to the graph's links. Otherwise they take any route.
+    sums_along_graph: bool = False
     #: Whether that call needs each node's own gradient. Otherwise a process may give it one row, their weighted mean.
     needs_own_gradients: bool = False
     #: Whether the rule gets the gradients unclipped, and carries out `Step.clipping` itself.

@@ -23,6 +23,8 @@ class LocalOptimizer:
     is_stock: bool = False
     #: Whether the module steps it by itself.
     is_manual: bool = False
+    #: Whether the module has hooks that see the gradient, and may change it.
+    has_gradient_hooks: bool = False
     has_weight_decay: bool = False
     #: The largest factor by which a group's momentum fades at a step, be it SGD's `momentum` or Adam's β₁.
     momentum_decay: float = 0.0

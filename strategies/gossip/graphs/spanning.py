@@ -13,12 +13,12 @@ class SpanningTree:
 
     def __init__(self, graph: Topology) -> None:
         links = graph.matrix(0)
-        path = _long_path(links)
+        path = long_path(links)
         order, self._parent = breadth_first_order(links, path[len(path) // 2])
         children = order[1:]
         edges = np.stack([children, self._parent[children]], axis=1)
         self.topology = Periodic(f"spanning tree of {graph.name}", [metropolis_hastings(edges, graph.nodes)])
-        self.diameter = len(_long_path(self.topology.matrix(0))) - 1
+        self.diameter = len(long_path(self.topology.matrix(0))) - 1
 
         self._subtree = np.ones(graph.nodes, dtype=np.int64)
         for child, parent in edges[::-1]:
@@ -47,7 +47,7 @@ class SpanningTree:
         return 1 + np.bincount(self._receiver.ravel(), self._counts.ravel(), len(self._parent))
 
 
-def _long_path(links: csr_array) -> list[int]:
+def long_path(links: csr_array) -> list[int]:
     """A shortest path between two far-apart nodes. In a tree, the longest there is."""
     start = breadth_first_order(links, 0, return_predecessors=False)[-1]
     order, parent = breadth_first_order(links, start)

@@ -13,12 +13,14 @@ from torch import Tensor
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.algorithms.links import Decode, Links, Result, UnderWay, Uploads
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
+from litflock.strategies.gossip.graphs.sum_trees import SumTrees, all_links
 from litflock.strategies.gossip.graphs.topology import Topology
 from litflock.strategies.gossip.net.channel import Channel, Exchange
 from litflock.strategies.gossip.net.delays import Delays
 from litflock.strategies.gossip.net.routes import Route
 from litflock.strategies.gossip.net.server_sums import add_up_coded, add_up_in_slices, weighted_sum
 from litflock.strategies.gossip.net.traffic import Traffic
+from litflock.strategies.gossip.net.tree_sums import Sums, TreeSums
 
 
 class GraphLinks(Links):
@@ -33,12 +35,14 @@ class GraphLinks(Links):
         participants: int | None = None,
         delays: Delays | None = None,
         living: Sequence[int] | None = None,
+        sums_along: csr_array | None = None,
     ) -> None:
         """Every process must build them at the same point.
 
         Args:
             participants: How many nodes of the whole job train in a round, where that is not all of them.
             living: The job's nodes that the graph's stand for, where that is not all of them.
+            sums_along: The whole job's links, if sums over all nodes are to keep to them.
         """
         channel.begin_graph()
         self._ranks = channel.ranks if living is None else channel.ranks[list(living)]
@@ -48,6 +52,11 @@ class GraphLinks(Links):
         self._message_dtype = message_dtype
         self._clients = participants or topology.nodes
         self.delays = delays or Delays()
+        self._sum_trees = None if sums_along is None else SumTrees(all_links(topology))
+        #: For a rule's sums over all processes. An end that may lose some finds its own routes.
+        self.sums: Sums = channel
+        if sums_along is not None and channel.size > 1 and not channel.may_lose_processes:
+            self.sums = TreeSums(channel, sums_along)
         #: By the round within the period: the route, and the most links that leave or reach one node.
         self._routes: dict[int, tuple[Route, int]] = {}
         #: How many messages have had each tag in the round `_tagged_round`.
@@ -127,13 +136,18 @@ class GraphLinks(Links):
             # A sum in 16 bits would drift.
             total = values.sum(0, dtype=wide_dtype(values))
             if not self._channel.may_lose_processes:
-                return self._channel.add_up("exchange", total).div_(nodes).to(values.dtype)
+                return self.sums.add_up("exchange", total).div_(nodes).to(values.dtype)
             # A process may be lost on the way, so the count travels along.
             total = self._channel.add_up("exchange", torch.cat([total, total.new_full([1], len(values))]))
             return (total[:-1] / total[-1]).to(values.dtype)
 
     def count_sum(self, size: int) -> None:
-        """Count a sum of this many bytes over all nodes, as a ring all-reduce would send it."""
+        """Count a sum of this many bytes over all nodes, along the graph or else as a ring all-reduce would send it."""
+        if (trees := self._sum_trees) is not None:
+            self.bytes_sent += trees.copies_sent[self._numbers] * size
+            self.traffic.hops += trees.hops
+            self.traffic.link_bytes += trees.busiest_copies * size
+            return
         nodes = self._topology.nodes
         self.bytes_sent += 2 * (nodes - 1) * size // nodes
         self.traffic.add_all_reduce(nodes, size)

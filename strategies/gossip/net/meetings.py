@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.tree_sums import Sums
 
 #: What a process is waiting for. The least topic is served first, among the processes that name it.
 Topic = tuple[int, ...]
@@ -11,14 +11,14 @@ Topic = tuple[int, ...]
 class Meetings:
     """Every process comes to every meeting, so one whose nodes skip a layer or a batch can make no other hang."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, sums: Sums) -> None:
+        self._sums = sums
         #: The meetings so far, which is the same on every process.
         self.count = 0
 
     def attend(self, topic: Topic, part: Tensor | None = None) -> tuple[Topic, list[Tensor]]:
         """One meeting. Returns the topic that it has served, and the parts that were brought for that."""
-        heard = self._channel.all_gather("exchange", (topic, part))
+        heard = self._sums.all_gather("exchange", (topic, part))
         served = min(each for each, _ in heard)
         self.count += 1
         return served, [part for each, part in heard if each == served and part is not None]

@@ -31,6 +31,8 @@ class Columns:
         return {
             "parameters": sum(self._layout.sizes),
             "matrices": tuple(WeightMatrix(start=at, rows=len(each), columns=each[0].numel()) for each, at in matrices),
+            "value_bytes": self._tensors.x.element_size(),
+            "has_buffers": bool(set(self._layout.buffers) - self._layout.personal),
             "batch_norms": tuple(self.batch_norms.values()),
             "has_untracked_batch_norm": any(layer.running_mean is None for layer in norms),
         }

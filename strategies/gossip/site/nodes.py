@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.tree_sums import Sums
 from litflock.strategies.gossip.site import averaging
 from litflock.strategies.gossip.site.checks import DeviceChecks
 from litflock.strategies.gossip.site.columns import Columns
@@ -34,6 +35,8 @@ class Nodes(NodeStore):
         super().__init__(owners, channel, seated)
         self.position = position
         self.checks = DeviceChecks()
+        #: The way of a shared step's sums.
+        self.sums: Sums = channel
         #: The slot whose turn it is.
         self.active: int | None = None
         self._average_is_fresh = True

@@ -176,7 +176,7 @@ class Round:
             return None
         parts = [share * loss for share, loss in zip(rule.shares(), self._learner.losses(), strict=True)]
         total = torch.zeros(1, dtype=wide_dtype(like), device=like.device) + sum(parts)
-        return self._nodes.channel.add_up("exchange", total)[0]
+        return self._nodes.sums.add_up("exchange", total)[0]
 
     def _check_gradients(self, overflowed: list[int]) -> None:
         tensors = self._nodes.tensors

@@ -13,6 +13,7 @@ from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.algorithms import Algorithm, Setup, Step
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.living import living_topology
+from litflock.strategies.gossip.graphs.sum_trees import all_links
 from litflock.strategies.gossip.net.links import GraphLinks
 from litflock.strategies.gossip.net.presence import Presence
 from litflock.strategies.gossip.net.traffic import Traffic
@@ -174,7 +175,9 @@ class Rule:
             participants=self.setup.participants,
             delays=self._presence.delays(lambda: nodes.rule.shared, self.setup.max_staleness, self.living),
             living=self.living,
+            sums_along=all_links(self.graph) if self.algorithm.sums_along_graph else None,
         )
+        nodes.sums = links.sums
         links.traffic = nodes.traffic
         nodes.rule.link_slots = cache(lambda: links.owner.cpu().numpy())
         nodes.on_seating = lambda: links.seat([row_of[n] for n in nodes.numbers if n in row_of], nodes.bytes_sent)

@@ -33,7 +33,7 @@ def kept_in_step(nodes: Nodes) -> Iterator[None]:
     yield
     tensors.synchronize()
     writes: dict[str, list[Write]] = defaultdict(list)
-    for of_process in nodes.channel.all_gather("exchange", _own_writes(nodes, before)):
+    for of_process in nodes.sums.all_gather("exchange", _own_writes(nodes, before)):
         for name, each in of_process.items():
             writes[name] += each
     if writes:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from rich.filesize import decimal
 
 from litflock.strategies.gossip.algorithms.auto.brake import brakable
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE, KNOWN
@@ -12,8 +13,8 @@ from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
 
 RULES = ("relay", "dsgd", "push-sum")
-#: `Choice.rule` where the gradient is shared, and no models travel.
-SHARED = "shared"
+#: `Choice.rule` where the gradient is shared, and no models travel: by any route, or along the graph's links.
+SHARED, SUMMED = "shared", "sum"
 CORRECTIONS = ("gain", "damping", "brake", "second_moment", "batch_norm", "clipping", "site_weights")
 #: Fixing BatchNorm takes a collective, which may run on 1% of the steps.
 _SHORTEST_RUN_TO_FIX = 100
@@ -107,7 +108,7 @@ def _brake_window(run: Setup, delay: float) -> int | None:
     return math.ceil(delay + run.max_staleness + memory / run.local_steps)
 
 
-def announcement(choice: Choice, run: Setup) -> str:
+def announcement(choice: Choice, run: Setup, reason: str) -> str:
     fixed = f" and fixed at step {choice.fix_batch_norm_at}" if choice.fix_batch_norm_at else ""
     corrections = {
         f"a gain of {choice.gain:.2f} for its delay": choice.gain != 1,
@@ -119,7 +120,10 @@ def announcement(choice: Choice, run: Setup) -> str:
     }
     chosen = ", ".join(words for words, is_on in corrections.items() if is_on) or "no correction"
     graph = run.topology
-    return f"auto chose {choice.rule} for {run.optimizer.name} on the {graph.name} of {graph.nodes}, with {chosen}."
+    return (
+        f"auto chose {choice.rule} for {run.optimizer.name} on the {graph.name} of {graph.nodes}, since {reason}, with "
+        f"{chosen}. An exchange takes one hop, and a model has {decimal(run.parameters * run.value_bytes)}."
+    )
 
 
 def obstacle(run: Setup, options: Options) -> str | None:

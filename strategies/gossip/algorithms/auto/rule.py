@@ -14,17 +14,17 @@ from litflock.strategies.gossip.algorithms.auto.batch_norm import PooledBatchNor
 from litflock.strategies.gossip.algorithms.auto.brake import Brake, brakable
 from litflock.strategies.gossip.algorithms.auto.choice import Choice, Options
 from litflock.strategies.gossip.algorithms.auto.clipping import PooledClipping
+from litflock.strategies.gossip.algorithms.auto.decision import decide
 from litflock.strategies.gossip.algorithms.auto.means import Means, MixedMeans, RelayedMeans, Statistic
 from litflock.strategies.gossip.algorithms.auto.optimizer import PooledOptimizer, add_product
 from litflock.strategies.gossip.algorithms.auto.second_moment import SecondMoment, is_set
-from litflock.strategies.gossip.algorithms.auto.sharing import SharedGradient, may_share
+from litflock.strategies.gossip.algorithms.auto.sharing import SharedGradient
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE
 from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, Suits
 from litflock.strategies.gossip.algorithms.dsgd import DSGD
 from litflock.strategies.gossip.algorithms.precision import wide_dtype, widened
 from litflock.strategies.gossip.algorithms.push_sum import PushSum
 from litflock.strategies.gossip.algorithms.relay import Relay
-from litflock.strategies.gossip.errors import CheckpointMismatchError
 from litflock.strategies.gossip.graphs import Topology
 
 #: Beside 16-bit and compressed models, the second moment goes at only every so many exchanges, once it settles.
@@ -46,8 +46,8 @@ class Auto(Options, Algorithm):
     """Takes the optimizer, rate and schedule that suit pooled data at the same global batch, and trains like it.
 
     With no graph named, the nodes share one gradient, and the result is pooled training's to rounding. On a graph it
-    relays the models along a tree where it can, and mixes them elsewhere. Each correction then applies only where the
-    run needs it, and can be turned off.
+    relays the models along a tree where that is known to be enough, and otherwise sums the gradient along the links.
+    Each correction of relaying applies only where the run needs it, and can be turned off.
 
     >>> rule = Auto(site_weights=False)
 
@@ -78,22 +78,17 @@ class Auto(Options, Algorithm):
             raise UsageError(f"The rule 'auto' cannot build on {self.rule!r}. Choose from: {', '.join(choice.RULES)}.")
         self._relay = _RelayOfEveryone(self.compression, self.group, self.bits)
         self._shared: SharedGradient | None = None
+        self._reason = ""
 
     def for_run(self, run: Setup) -> Algorithm:
-        stored, self._shared = (run.resumed_settings or {}).get("choice"), None
-        if stored and stored["rule"] != choice.SHARED:
+        decision, self._shared = decide(run, self), None
+        self._reason = decision.reason
+        if decision.rule is None:
             return self
-        if not self.hops and may_share(run, self):
-            self._shared = SharedGradient(run, self.site_weights)
-            #: What was chosen for the latest run.
-            self.choice = self._shared.choice
-            return self._shared
-        if stored:
-            raise CheckpointMismatchError(
-                "The checkpoint was written for a shared gradient, but this run names a graph or an option of gossip. "
-                "Resume with the same settings, or start from its average with load_from_checkpoint."
-            )
-        return self
+        self._shared = SharedGradient(run, self.site_weights, decision)
+        #: What was chosen for the latest run.
+        self.choice = self._shared.choice
+        return self._shared
 
     def setup(self, run: Setup) -> Topology:
         super().setup(run)
@@ -107,7 +102,7 @@ class Auto(Options, Algorithm):
         self.choice = Choice(**stored) if stored else choice.choose(run, self)
         # A run that began without taking the optimizer's step goes on so.
         self._kind = None if resumed and resumed["optimizer"] is None else choice.known_optimizer(run)
-        self._announcement = choice.announcement(self.choice, run)
+        self._announcement = choice.announcement(self.choice, run, self._reason)
         return self._join(run)
 
     def regroup(self, run: Setup) -> Topology:

@@ -1,27 +1,15 @@
-"""`auto` where no graph is named: every link may be used, so nothing needs correcting."""
+"""`auto` where it shares the gradient, so that nothing needs correcting."""
 
 from dataclasses import asdict
 from typing import Any
 
-from litflock.strategies.gossip.algorithms.auto.choice import CORRECTIONS, SHARED, Choice, Options
+from rich.filesize import decimal
+
+from litflock.strategies.gossip.algorithms.auto.choice import SUMMED, Choice
+from litflock.strategies.gossip.algorithms.auto.decision import Decision
 from litflock.strategies.gossip.algorithms.base import Setup
 from litflock.strategies.gossip.algorithms.gradient_all_reduce import GradientAllReduce
-
-
-def may_share(run: Setup, options: Options) -> bool:
-    """Whether the user has asked for nothing that only gossip along a graph has."""
-    has_options = options.rule or options.compression or options.group or options.bits
-    turns_off = not all(getattr(options, name) for name in CORRECTIONS if name != "site_weights")
-    wants_gossip = (
-        run.names_graph
-        or has_options
-        or turns_off
-        or run.local_steps > 1
-        or run.averaging_rate != 1
-        or run.narrows_messages
-        or run.max_staleness
-    )
-    return not (wants_gossip or (run.is_private and run.optimizer.is_manual))
+from litflock.strategies.gossip.graphs.sum_trees import SumTrees, all_links
 
 
 class SharedGradient(GradientAllReduce):
@@ -29,11 +17,15 @@ class SharedGradient(GradientAllReduce):
 
     name = "auto"
 
-    def __init__(self, run: Setup, counts_samples: bool) -> None:
+    def __init__(self, run: Setup, counts_samples: bool, decision: Decision) -> None:
+        assert decision.rule is not None
         self._run = run
         self._counts_samples = counts_samples
+        self._reason = decision.reason
+        # Where all are neighbours, any route keeps to the links, and no node has to carry the others' messages.
+        self.sums_along_graph = decision.rule == SUMMED and all_links(run.topology).nnz < run.topology.nodes**2
         self.choice = Choice(
-            rule=SHARED,
+            rule=decision.rule,
             gain=1.0,
             damping=0.0,
             period=1,
@@ -49,15 +41,19 @@ class SharedGradient(GradientAllReduce):
         return {"site_weights": self._counts_samples, "choice": stored or asdict(self.choice)}
 
     def announcement(self) -> str | None:
-        nodes = self._run.topology.nodes
-        if nodes == 1:
+        graph, size = self._run.topology, self._run.parameters * self._run.value_bytes
+        if (nodes := graph.nodes) == 1:
             return None
+        where, hops, most = f"for the {nodes} nodes", 2 * (nodes - 1), 2 * (nodes - 1) * size // nodes
+        if self.sums_along_graph:
+            trees = SumTrees(all_links(graph))
+            where, hops, most = f"along the {graph.name} of {nodes}", trees.hops, int(trees.copies_sent.max()) * size
         parts = [
-            f"one sum of {self._run.parameters:,} values a step",
-            *["two small ones for each BatchNorm layer"] * self.choice.batch_norm,
-            *["sites weighted by their samples"] * bool(self.choice.site_weights),
+            f"A step's sum takes {hops} hops, in which a node sends up to {decimal(most)}.",
+            *["Each BatchNorm layer adds two small sums."] * self.choice.batch_norm,
+            *["Sites count by their samples."] * bool(self.choice.site_weights),
         ]
-        return f"auto chose a shared gradient for the {nodes} nodes, since no graph is named, with {', '.join(parts)}."
+        return f"auto chose a shared gradient {where}, since {self._reason}. {' '.join(parts)}"
 
     def _weights_for(self, run: Setup) -> list[float] | None:
         return run.site_weights if self._counts_samples else None

@@ -28,7 +28,7 @@ from litflock.strategies.gossip.site.torch_internals import stacked_modes
 _NETWORK: Topic = (-1,)
 CHECKPOINTING = (
     "A BatchNorm layer in training mode runs under gradient checkpointing, torch.func or a like mode, where the nodes "
-    "cannot pool its statistics. Keep the layer outside of that, or name a graph."
+    "cannot pool its statistics. Keep the layer outside of that, or use the rule 'auto:hops=1'."
 )
 
 
@@ -243,7 +243,7 @@ class LockstepBatch:
 
 _BACKWARD_IN_A_MODE = (
     "A backward pass runs under hooks on saved tensors or a like mode, where the nodes cannot share it. Call it "
-    "outside of that block, or name a graph."
+    "outside of that block, or use the rule 'auto:hops=1'."
 )
 
 

@@ -55,7 +55,7 @@ class Sums:
         self._around_backward = around_backward
         self.shares = shares
         self._nodes = nodes
-        self._meetings = Meetings(nodes.channel)
+        self._meetings = Meetings(nodes.sums)
         #: Whether some node's graph depends on another's.
         self.are_joined = False
         self._is_differentiating = False
@@ -113,7 +113,7 @@ class Sums:
         if not self._is_differentiating:
             raise UnsupportedError(
                 "A node differentiated through pooled BatchNorm where the others could not take part, as in a hook "
-                "or another thread. Do it in training_step, or name a graph, on which each node has its own pass."
+                "or another thread. Do it in training_step, or use 'auto:hops=1', where each node has its own pass."
             )
 
     @property

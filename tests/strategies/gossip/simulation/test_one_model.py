@@ -1,4 +1,4 @@
-"""Nodes that share a gradient hold one model, and still give plain Lightning's result when their own code touches it."""
+"""Nodes that share a gradient hold one model, and give plain Lightning's result even if their own code touches it."""
 
 import lightning as L
 import pytest
