@@ -1,6 +1,7 @@
 """Small float64 problems whose pooled training is plain to write down."""
 
 import copy
+import re
 
 import lightning.pytorch as L
 import torch
@@ -52,6 +53,10 @@ def one_class_sites(nodes, samples, is_mixed=False):
 
 
 def fit(module, sites, algorithm="auto", batch=4, strategy=None, resume=None, **options):
+    """`auto` gossips here, so that no test of its corrections passes by an exact sum."""
+    is_left_to_choose = re.fullmatch(r"auto(?!.*(hops|rule)=).*", algorithm) if isinstance(algorithm, str) else None
+    if is_left_to_choose and not {"local_steps", "averaging_rate"} & set(strategy or ()):
+        algorithm += ",hops=1" if ":" in algorithm else ":hops=1"
     gossip = GossipStrategy(len(sites), algorithm=algorithm, seed=0, **{"graph": "ring", **(strategy or {})})
     trainer_for(gossip, **{"max_epochs": 1, **options}).fit(module, InOrder(sites, batch_size=batch), ckpt_path=resume)
     return gossip

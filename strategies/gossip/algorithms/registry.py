@@ -86,7 +86,7 @@ ALGORITHMS: Registry[AlgorithmEntry] = Registry(
         ),
         "gradient-all-reduce": AlgorithmEntry(
             GradientAllReduce,
-            "The exact average of the gradients, as in DDP",
+            "The pooled gradient, by any route",
             traffic="2(N−1)/N per node",
             momentum=0.9,
             like_pooled=True,

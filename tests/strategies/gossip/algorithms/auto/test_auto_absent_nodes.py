@@ -21,7 +21,7 @@ def test_validating_a_node_that_left_before_batch_norm_was_fixed_changes_no_weig
             return DataLoader(Shards([TensorDataset(*site[:4]) for site in sites]), 4)
 
     def weights(batches):
-        strategy = GossipStrategy(4, "ring", "auto", seed=0, faults="nodes=[1],start=2,end=11")
+        strategy = GossipStrategy(4, "ring", "auto:hops=1", seed=0, faults="nodes=[1],start=2,end=11")
         module = Validated(mlp(batch_norm=True), lambda m: torch.optim.SGD(m.parameters(), 0.1))
         trainer = trainer_for(strategy, max_epochs=1, val_check_interval=4, limit_val_batches=batches)
         trainer.fit(module, BySite(sites, batch_size=4))

@@ -29,7 +29,8 @@ def test_the_statistics_are_those_of_the_pooled_samples(graph, steps, tolerance)
     inputs = [5 * node + torch.randn(size, 1, generator=generator).double() for node, size in enumerate(sizes)]
     sites = [TensorDataset(each, torch.zeros(len(each))) for each in inputs]
     module = Model(nn.BatchNorm1d(1).double(), sgd, loss=lambda x, _: x.mean())
-    strategy = fit(module, sites, batch=200, strategy={"graph": graph}, max_epochs=-1, max_steps=steps)
+    rule = "auto" if graph == "ring" else "auto:rule=dsgd"
+    strategy = fit(module, sites, rule, batch=200, strategy={"graph": graph}, max_epochs=-1, max_steps=steps)
     for node in range(4):
         state = strategy.node_state_dict(node)
         assert state["network.running_mean"].item() == pytest.approx(torch.cat(inputs).mean().item(), rel=tolerance)

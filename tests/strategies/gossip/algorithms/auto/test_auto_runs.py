@@ -81,8 +81,9 @@ def test_one_line_says_what_was_chosen(caplog, monkeypatch):
     with caplog.at_level(logging.INFO, "lightning.pytorch"):
         fit(Model(nn.Sequential(mlp(), nn.Linear(4, 9), nn.Linear(9, 9)).double(), adamw), one_class_sites(16, 4))
     assert {line for line in caplog.messages if "auto chose" in line} == {
-        "auto chose relay for AdamW on the ring of 16, with a gain of 5.38 for its delay, damped momentum, "
-        "a brake on the sharpest directions, a shared second moment."
+        "auto chose relay for AdamW on the ring of 16, since hops is set, with a gain of 5.38 for its delay, damped "
+        "momentum, a brake on the sharpest directions, a shared second moment. An exchange takes one hop, and a model "
+        "has 2.2 kB."
     }
 
 
