@@ -49,6 +49,8 @@ class Setup:
     #: D, and the parameters among them that are matrices.
     parameters: int = 0
     matrices: tuple[WeightMatrix, ...] = ()
+    #: Those of all trained parameters, in the order of their columns.
+    shapes: tuple[tuple[int, ...], ...] = ()
     #: The bytes of one of them.
     value_bytes: int = 4
     #: Whether the model has buffers, to which a step may write.
@@ -191,6 +193,8 @@ class Algorithm(ABC):
     sums_along_graph: bool = False
     #: Whether that call needs each node's own gradient. Otherwise a process may give it one row, their weighted mean.
     needs_own_gradients: bool = False
+    #: Whether BatchNorm takes its statistics from a batch that all nodes hold, and so needs no sums.
+    uses_reference_batch: bool = False
     #: Whether the rule gets the gradients unclipped, and carries out `Step.clipping` itself.
     clips_gradients: bool = False
     #: Whether an adaptive optimizer or BatchNorm on skewed data earns a warning that names `auto`.
@@ -264,6 +268,16 @@ class Algorithm(ABC):
     def training_pass(self, step: Step) -> AbstractContextManager[bool]:
         """Around each batch's forward and backward passes. Gives whether BatchNorm is to use its running statistics."""
         return nullcontext(False)
+
+    def early_parts(self) -> Sequence[range]:
+        """The groups of parameters for `pool_early`, in its order. A site calls that and the next only where it can."""
+        return ()
+
+    def before_last_pass(self, step: Step) -> None:  # noqa: B027
+        """The step's last forward pass is about to begin, and `pool_gradients` will follow its backward pass."""
+
+    def pool_early(self, step: Step, gradients: Sequence[Tensor]) -> None:  # noqa: B027
+        """Inside that backward pass, the next part's gradients. What the rule leaves in them goes to `step.grad`."""
 
     def pool_gradients(self, step: Step) -> None:  # noqa: B027
         """Rewrite `step.grad` before the user's hooks and clipping see it."""

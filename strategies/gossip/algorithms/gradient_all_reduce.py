@@ -11,7 +11,7 @@ from litflock.strategies.gossip.algorithms.precision import wide_dtype, widest_d
 from litflock.strategies.gossip.graphs import Topology
 
 #: The steps between two looks at whether the nodes are still equal.
-_STEPS_PER_CHECK = 8
+STEPS_PER_CHECK = 8
 #: A difference below this share of the weights' norm is rounding.
 _ROUNDING = 1e-4
 
@@ -58,7 +58,7 @@ class GradientAllReduce(Algorithm):
 
     def update(self, step: Step) -> None:
         step.local_step()
-        is_due = step.index % _STEPS_PER_CHECK == 0 or "apart" in step.shared
+        is_due = step.index % STEPS_PER_CHECK == 0 or "apart" in step.shared
         if self._nodes == 1 or not is_due:
             return
         if not self._are_apart(step):

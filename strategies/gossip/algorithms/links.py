@@ -1,8 +1,8 @@
 """How a rule talks to other nodes. A process holds k of the N nodes, and E links leave them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,13 @@ class Uploads:
     @property
     def mean(self) -> Tensor:
         return self.total / self.weight
+
+
+class Heard(NamedTuple):
+    #: By sender, with zeros for one that was lost.
+    rows: Tensor
+    #: The senders that were not. All processes that go on agree on them.
+    nodes: list[int]
 
 
 class Links(Protocol):
@@ -95,6 +102,15 @@ class Links(Protocol):
 
     def average(self, values: Tensor) -> Tensor:
         """The exact mean over all N nodes, as [M], at the cost of a ring all-reduce."""
+
+    def send_slices(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
+        """Whatever the graph, send column j of the bytes [k, n, B] to node `among[j]`. Merging gives [k, n, B]."""
+
+    def send_to_all(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
+        """Whatever the graph, send each row of the bytes [k, B] to all of `among`. Merging gives [n, B]."""
+
+    def take_summed_bytes(self) -> int:
+        """The size of all that has been summed over the nodes since the last call, by the rule or for BatchNorm."""
 
     def upload(self, messages: Tensor, weights: NDArray[np.float64], decode: Decode | None = None) -> Uploads:
         """Each participant sends its row of [k, B] to a server, which weighs `decode(row)` by its entry of [N]."""

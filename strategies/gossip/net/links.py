@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from litflock.common.events import StrategyEvents
-from litflock.strategies.gossip.algorithms.links import Decode, Links, Result, UnderWay, Uploads
+from litflock.strategies.gossip.algorithms.links import Decode, Heard, Links, Result, UnderWay, Uploads
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
 from litflock.strategies.gossip.graphs.sum_trees import SumTrees, all_links
 from litflock.strategies.gossip.graphs.topology import Topology
@@ -19,6 +19,7 @@ from litflock.strategies.gossip.net.channel import Channel, Exchange
 from litflock.strategies.gossip.net.delays import Delays
 from litflock.strategies.gossip.net.routes import Route
 from litflock.strategies.gossip.net.server_sums import add_up_coded, add_up_in_slices, weighted_sum
+from litflock.strategies.gossip.net.slices import Slices
 from litflock.strategies.gossip.net.traffic import Traffic
 from litflock.strategies.gossip.net.tree_sums import Sums, TreeSums
 
@@ -66,6 +67,7 @@ class GraphLinks(Links):
         self._unmerged = 0
         self._before_merge: list[Callable[[], None]] = []
         self._has_sent_changes = False
+        self._summed_bytes = 0
         self.round = 0
         self.traffic = Traffic()
         held = np.flatnonzero(self._ranks == channel.rank)
@@ -143,6 +145,7 @@ class GraphLinks(Links):
 
     def count_sum(self, size: int) -> None:
         """Count a sum of this many bytes over all nodes, along the graph or else as a ring all-reduce would send it."""
+        self._summed_bytes += size
         if (trees := self._sum_trees) is not None:
             self.bytes_sent += trees.copies_sent[self._numbers] * size
             self.traffic.hops += trees.hops
@@ -151,6 +154,16 @@ class GraphLinks(Links):
         nodes = self._topology.nodes
         self.bytes_sent += 2 * (nodes - 1) * size // nodes
         self.traffic.add_all_reduce(nodes, size)
+
+    def take_summed_bytes(self) -> int:
+        size, self._summed_bytes = self._summed_bytes, 0
+        return size
+
+    def send_slices(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
+        return self._to_everyone(Slices(self._channel, self._ranks, among).scatter, messages, len(among) - 1)
+
+    def send_to_all(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
+        return self._to_everyone(Slices(self._channel, self._ranks, among).gather, messages, len(among) - 1)
 
     def upload(self, messages: Tensor, weights: NDArray[np.float64], decode: Decode | None = None) -> Uploads:
         with self._events.communicating():
@@ -183,6 +196,21 @@ class GraphLinks(Links):
         ranks = self._channel.ranks
         most = int(np.bincount(ranks).max()) * _row_bytes(messages)
         return self._clients == len(ranks) and most * self._channel.size <= 2 * sums.nbytes
+
+    def _to_everyone(
+        self, start: Callable[[Tensor], Callable[[], Heard]], messages: Tensor, others: int
+    ) -> UnderWay[Heard]:
+        size = others * messages.shape[-1]
+        self.bytes_sent += size
+        self.traffic.add_hop(size)
+        with self._events.communicating():
+            wait = start(messages)
+
+        def merge() -> Heard:
+            with self._events.communicating(), self._events.idle("exchange"):
+                return wait()
+
+        return UnderWay(merge)
 
     def _under_way(
         self, message: Tensor, finish: Callable[[], Result], in_background: bool = False

@@ -31,6 +31,7 @@ class Columns:
         return {
             "parameters": sum(self._layout.sizes),
             "matrices": tuple(WeightMatrix(start=at, rows=len(each), columns=each[0].numel()) for each, at in matrices),
+            "shapes": tuple(tuple(each.shape) for each in self._layout.starts),
             "value_bytes": self._tensors.x.element_size(),
             "has_buffers": bool(set(self._layout.buffers) - self._layout.personal),
             "batch_norms": tuple(self.batch_norms.values()),

@@ -99,7 +99,8 @@ class Round:
         if self._nodes.need_own_gradients:
             self._nodes.tensors.split_gradients()
         # Opacus's part has put back and refused any write to a buffer.
-        with nullcontext() if self._rule.setup.is_private else kept_in_step(self._nodes):
+        keeping = nullcontext() if self._rule.setup.is_private else kept_in_step(self._nodes)
+        with keeping, self._nodes.moved_to(self._point), self._training_pass():
             outputs = run_steps(None)
         if self._learner.is_manual:
             self._step_and_exchange(lambda: None)
@@ -168,6 +169,12 @@ class Round:
         self._nodes.tensors.zero_missing_gradients()
         self._rule.algorithm.pool_gradients(self._rule.step())
         self._is_pooled = True
+
+    def pool_checked_gradients(self) -> None:
+        """The same, but a node whose own gradient is not finite ends first."""
+        self._nodes.tensors.synchronize()
+        self._check_gradients([])
+        self.pool_gradients()
 
     def _pooled_loss(self) -> Tensor | None:
         """For the optimizer's closure. torch's own optimizers do without, and under Opacus it may not leave a node."""

@@ -121,7 +121,8 @@ class Rule:
     def restart_for(self, living: list[int]) -> None:
         """After `forget_links`, go on with these nodes, which are not equal. Every process must call it."""
         self.set_up_for(living)
-        for tensor in self._nodes.rule.shared.values():
+        # Nodes that are one model have kept this equal, and one that returns has brought it along.
+        for tensor in () if self.algorithm.pools_gradients else self._nodes.rule.shared.values():
             self._nodes.channel.copy_from_first("exchange", tensor)
         self.algorithm.restart(self.step())
 

@@ -39,6 +39,9 @@ class Options:
     bits: int | None = None
     brake: bool = True
     hops: int | None = None
+    budget: float | None = None
+    delay: int = 0
+    reference_batch: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

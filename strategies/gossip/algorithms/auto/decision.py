@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.choice import SHARED, SUMMED, Options
 from litflock.strategies.gossip.algorithms.base import Setup, without_drop_out
@@ -25,6 +26,9 @@ class Decision(NamedTuple):
 def decide(run: Setup, options: Options) -> Decision:
     stored = ((run.resumed_settings or {}).get("choice") or {}).get("rule")
     wish = _wish_for_gossip(run, options)
+    if options.budget is not None:
+        _refuse_budget_unless_shared(run, wish)
+        return Decision(SHARED, "a budget is set")
     if stored:
         if (stored in (SHARED, SUMMED) and wish) or (stored == SHARED and run.names_graph):
             raise CheckpointMismatchError(
@@ -39,6 +43,22 @@ def decide(run: Setup, options: Options) -> Decision:
     if doubt := _doubt_of_relaying(run):
         return Decision(SUMMED, doubt)
     return Decision(None, "that is enough for so shallow a network")
+
+
+def _refuse_budget_unless_shared(run: Setup, wish: str | None) -> None:
+    graph = run.topology
+    if run.optimizer.is_manual:
+        raise UsageError(
+            "A budget sends part of a gradient at later steps, which is wrong where manual optimization throws a "
+            "gradient away. Use automatic optimization, or leave the budget out."
+        )
+    if wish:
+        raise UsageError(f"A budget is for a shared gradient, but {wish}, which is for gossip. Leave one of them out.")
+    if run.names_graph and (graph.period != 1 or graph.matrix(0).nnz < graph.nodes**2):
+        raise UsageError(
+            f"Under a budget every node sends to every other, which the graph {graph.name!r} does not allow. Name no "
+            "graph, or compress what is relayed with 'auto:bits=4'."
+        )
 
 
 def _wish_for_gossip(run: Setup, options: Options) -> str | None:

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from litflock.common.options import checked_switch
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.batch_norm import PooledBatchNorm
 from litflock.strategies.gossip.algorithms.auto.brake import Brake, brakable
+from litflock.strategies.gossip.algorithms.auto.budget.rule import BudgetedGradient
 from litflock.strategies.gossip.algorithms.auto.choice import Choice, Options
 from litflock.strategies.gossip.algorithms.auto.clipping import PooledClipping
 from litflock.strategies.gossip.algorithms.auto.decision import decide
@@ -62,6 +64,10 @@ class Auto(Options, Algorithm):
         site_weights: Count each node by its number of samples.
         compression: As for `Relay`, with its options `group` and `bits`.
         hops: With 1, news always travels one link a step, and a run that this cannot correct is refused.
+        budget: Share the gradient on at most this share of its bytes, such as 0.02.
+        delay: With 1, a budget's sum travels during the next step, and is applied then.
+        reference_batch: Under a shared gradient, give BatchNorm a reference batch in place of exact statistics, which
+            saves two round trips for each layer. By default only a budget does so.
     """
 
     name = "auto"
@@ -74,6 +80,7 @@ class Auto(Options, Algorithm):
             checked_switch(name, getattr(self, name))
         if self.hops is not None and (self.hops != 1 or isinstance(self.hops, bool)):
             raise UsageError(f"hops must be 1, not {self.hops!r}. Leave it out for as many a step as a sum needs.")
+        _check_budget(self)
         if self.rule not in (None, *choice.RULES):
             raise UsageError(f"The rule 'auto' cannot build on {self.rule!r}. Choose from: {', '.join(choice.RULES)}.")
         self._relay = _RelayOfEveryone(self.compression, self.group, self.bits)
@@ -85,7 +92,7 @@ class Auto(Options, Algorithm):
         self._reason = decision.reason
         if decision.rule is None:
             return self
-        self._shared = SharedGradient(run, self.site_weights, decision)
+        self._shared = (BudgetedGradient if self.budget else SharedGradient)(run, self, decision)
         #: What was chosen for the latest run.
         self.choice = self._shared.choice
         return self._shared
@@ -292,6 +299,18 @@ class Auto(Options, Algorithm):
             weights = torch.tensor(self.choice.site_weights, dtype=wide_dtype(step.x), device=step.x.device)
             self._own_weights = weights[step.links.nodes].unsqueeze(1)
         return self._own_weights
+
+
+def _check_budget(options: Options) -> None:
+    budget, delay = options.budget, options.delay
+    if budget is not None and (isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < budget <= 1):
+        raise UsageError(f"budget must be a share above 0 and at most 1, such as 0.02 for 2%, not {budget!r}.")
+    if isinstance(delay, bool) or delay not in (0, 1):
+        raise UsageError(f"delay must be 0 or 1 step, not {delay!r}.")
+    if delay and budget is None:
+        raise UsageError("delay needs a budget, as in 'auto:budget=0.02,delay=1'.")
+    if options.reference_batch is not None:
+        checked_switch("reference_batch", options.reference_batch)
 
 
 def _undone(step: Step, before: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from litflock.strategies.gossip.algorithms.auto.choice import SUMMED, Choice
+from litflock.strategies.gossip.algorithms.auto.choice import SUMMED, Choice, Options
 from litflock.strategies.gossip.algorithms.auto.decision import Decision
 from litflock.strategies.gossip.algorithms.base import Setup
 from litflock.strategies.gossip.algorithms.gradient_all_reduce import GradientAllReduce
@@ -17,10 +17,12 @@ class SharedGradient(GradientAllReduce):
 
     name = "auto"
 
-    def __init__(self, run: Setup, counts_samples: bool, decision: Decision) -> None:
+    def __init__(self, run: Setup, options: Options, decision: Decision) -> None:
         assert decision.rule is not None
         self._run = run
-        self._counts_samples = counts_samples
+        self._counts_samples = options.site_weights
+        wish = options.reference_batch
+        self.uses_reference_batch = options.budget is not None if wish is None else wish
         self._reason = decision.reason
         # Where all are neighbours, any route keeps to the links, and no node has to carry the others' messages.
         self.sums_along_graph = decision.rule == SUMMED and all_links(run.topology).nnz < run.topology.nodes**2
@@ -38,7 +40,8 @@ class SharedGradient(GradientAllReduce):
 
     def settings(self) -> dict[str, Any]:
         stored = (self._run.resumed_settings or {}).get("choice")
-        return {"site_weights": self._counts_samples, "choice": stored or asdict(self.choice)}
+        reference = {"reference_batch": True} if self.uses_reference_batch and self.choice.batch_norm else {}
+        return {"site_weights": self._counts_samples, "choice": stored or asdict(self.choice), **reference}
 
     def announcement(self) -> str | None:
         graph, size = self._run.topology, self._run.parameters * self._run.value_bytes
@@ -48,12 +51,18 @@ class SharedGradient(GradientAllReduce):
         if self.sums_along_graph:
             trees = SumTrees(all_links(graph))
             where, hops, most = f"along the {graph.name} of {nodes}", trees.hops, int(trees.copies_sent.max()) * size
+        return f"auto chose a shared gradient {where}, since {self._reason}. {self._costs(hops, most)}"
+
+    def _costs(self, hops: int, most_bytes: int) -> str:
+        batch_norm = "Each BatchNorm layer adds two small sums."
+        if self.uses_reference_batch:
+            batch_norm = "BatchNorm takes its statistics from a reference batch, which needs no sums."
         parts = [
-            f"A step's sum takes {hops} hops, in which a node sends up to {decimal(most)}.",
-            *["Each BatchNorm layer adds two small sums."] * self.choice.batch_norm,
+            f"A step's sum takes {hops} hops, in which a node sends up to {decimal(most_bytes)}.",
+            *[batch_norm] * self.choice.batch_norm,
             *["Sites count by their samples."] * bool(self.choice.site_weights),
         ]
-        return f"auto chose a shared gradient {where}, since {self._reason}. {' '.join(parts)}"
+        return " ".join(parts)
 
     def _weights_for(self, run: Setup) -> list[float] | None:
         return run.site_weights if self._counts_samples else None
