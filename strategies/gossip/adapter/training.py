@@ -20,6 +20,7 @@ from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.skew import SkewWarning
 from litflock.strategies.gossip.adapter.steps import NodeSteps, loss_of
 from litflock.strategies.gossip.algorithms import Algorithm
+from litflock.strategies.gossip.execution.reference.batch import ReferenceBatch
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.site.attendance import Attendance
 from litflock.strategies.gossip.site.records import section as stored
@@ -53,6 +54,7 @@ class Fit:
         )
         self.round = Round(nodes, self.rule, self.attendance, self.learner)
         self._lockstep = lockstep_for(run, self.round, self.rule)
+        self._reference = ReferenceBatch(run.trainer.lightning_module, nodes, self.rule, rank_zero_info)
         self.monitor = Monitor(run, self.rule, skew)
         self._monitored: dict[str, Tensor] = {}
         self._starts_equal = True
@@ -112,7 +114,10 @@ class Fit:
         """Returns the first node's output, with the mean loss of the nodes held."""
         run = self.run
         steps = NodeSteps(run.trainer, run.nodes, run.logs, "training_step", batch.batches, args)
-        if (lockstep := self._lockstep) is not None and lockstep.is_needed(steps):
+        if self._reference.is_needed(steps):
+            outputs = self.round.compute(lambda point: self._reference.run(steps, point, run.steps.run))
+            run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
+        elif (lockstep := self._lockstep) is not None and lockstep.is_needed(steps):
             has_loss_scales = getattr(run.trainer.precision_plugin, "scaler", None) is not None
             outputs = self.round.compute(lambda _: lockstep.run(steps, has_loss_scales))
             run.outcome.fused, self.why_not_fused = lockstep.has_joined, lockstep.why_not_joined

@@ -193,7 +193,8 @@ class Algorithm(ABC):
     sums_along_graph: bool = False
     #: Whether that call needs each node's own gradient. Otherwise a process may give it one row, their weighted mean.
     needs_own_gradients: bool = False
-    #: Whether BatchNorm takes its statistics from a batch that all nodes hold, and so needs no sums.
+    #: Whether BatchNorm takes its statistics from a batch that all nodes hold, and so needs no sums. Where the network
+    #: cannot take that, a rule that pools gradients gets exact statistics, and any other is refused.
     uses_reference_batch: bool = False
     #: Whether the rule gets the gradients unclipped, and carries out `Step.clipping` itself.
     clips_gradients: bool = False

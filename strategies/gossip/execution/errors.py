@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 _OUR_PACKAGES = "litflock.strategies.gossip.execution.", "litflock.strategies.gossip.simulation.fusion."
+#: These run as a part of the user's network.
+_PASSED_THROUGH = "reference.layers", "lockstep.intercepting"
 
 
 class NotFusable(Exception):
@@ -27,7 +29,7 @@ def attempt(problem: str, function: Callable[..., Result], /, *args: Any, **kwar
         raise
     except Exception as error:
         _, *deeper = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-        if any(name.startswith(_OUR_PACKAGES) for name in deeper):
+        if any(name.startswith(_OUR_PACKAGES) and not name.endswith(_PASSED_THROUGH) for name in deeper):
             raise
         first_line = str(error).strip().partition("\n")[0]
         raise NotFusable(f"{problem} ({type(error).__name__}: {first_line})") from error

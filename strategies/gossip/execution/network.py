@@ -66,6 +66,8 @@ class Network:
         reached = _names_in_reach(kind)
         if needed := reached & _NEEDS_TRAINER:
             raise NotFusable(f"the module's forward uses {min(needed)!r}")
+        # The reference batch gives the module a subclass for a while.
+        self._bare.__class__ = kind
         twin = vars(self._bare)
         twin.clear()
         twin.update({key: own[key] for key in own if key in _LAYER_KEYS or {key, key.lstrip("_")} & reached})

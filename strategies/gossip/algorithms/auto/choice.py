@@ -1,7 +1,9 @@
 """What `auto` decides before the first step, and how it tells the user."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from rich.filesize import decimal
@@ -16,8 +18,6 @@ RULES = ("relay", "dsgd", "push-sum")
 #: `Choice.rule` where the gradient is shared, and no models travel: by any route, or along the graph's links.
 SHARED, SUMMED = "shared", "sum"
 CORRECTIONS = ("gain", "damping", "brake", "second_moment", "batch_norm", "clipping", "site_weights")
-#: Fixing BatchNorm takes a collective, which may run on 1% of the steps.
-_SHORTEST_RUN_TO_FIX = 100
 _LONGEST_PERIOD = 100
 #: The spectral gap below which a graph that is only mixed over lets skewed nodes part.
 _QUICK_MIXING = 0.3
@@ -58,10 +58,14 @@ class Choice:
     period: int
     second_moment: bool
     batch_norm: bool
-    fix_batch_norm_at: int | None
     clipping: bool
     #: With a mean of 1, or None where the nodes count equally.
     site_weights: list[float] | None
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Choice":
+        # Some stored runs name a step at which BatchNorm's statistics were to be fixed.
+        return cls(**{name: value for name, value in stored.items() if name != "fix_batch_norm_at"})
 
 
 def known_optimizer(run: Setup) -> str | None:
@@ -81,8 +85,6 @@ def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
         if rule == "relay" and _is_fixed_and_undirected(graph)
         else (0.0, _rounds(graph))
     )
-    batch_norm = options.batch_norm and is_many and bool(run.batch_norms)
-    steps = run.total_steps or 0
     return Choice(
         rule=rule,
         gain=1 + delay * options.gain,
@@ -90,8 +92,7 @@ def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
         brake_window=_brake_window(run, delay) if options.brake and options.gain and delay else None,
         period=period,
         second_moment=options.second_moment and kind in ADAPTIVE,
-        batch_norm=batch_norm,
-        fix_batch_norm_at=steps // 2 if batch_norm and steps >= _SHORTEST_RUN_TO_FIX else None,
+        batch_norm=options.batch_norm and is_many and (bool(run.batch_norms) or run.has_untracked_batch_norm),
         clipping=options.clipping and is_many and not run.optimizer.is_manual,
         site_weights=run.site_weights if options.site_weights else None,
     )
@@ -112,13 +113,12 @@ def _brake_window(run: Setup, delay: float) -> int | None:
 
 
 def announcement(choice: Choice, run: Setup, reason: str) -> str:
-    fixed = f" and fixed at step {choice.fix_batch_norm_at}" if choice.fix_batch_norm_at else ""
     corrections = {
         f"a gain of {choice.gain:.2f} for its delay": choice.gain != 1,
         "damped momentum": choice.damping,
         "a brake on the sharpest directions": choice.brake_window,
         "a shared second moment": choice.second_moment,
-        f"BatchNorm statistics that are pooled{fixed}": choice.batch_norm,
+        "a reference batch for BatchNorm": choice.batch_norm,
         "sites weighted by their samples": choice.site_weights,
     }
     chosen = ", ".join(words for words, is_on in corrections.items() if is_on) or "no correction"

@@ -1,6 +1,5 @@
 """The rule that puts a carrier for the models and the corrections together."""
 
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from typing import Any
@@ -11,7 +10,6 @@ from torch import Tensor
 from litflock.common.errors import UsageError
 from litflock.common.options import checked_switch
 from litflock.strategies.gossip.algorithms.auto import choice
-from litflock.strategies.gossip.algorithms.auto.batch_norm import PooledBatchNorm
 from litflock.strategies.gossip.algorithms.auto.brake import Brake, brakable
 from litflock.strategies.gossip.algorithms.auto.budget.rule import BudgetedGradient
 from litflock.strategies.gossip.algorithms.auto.choice import Choice, Options
@@ -59,7 +57,7 @@ class Auto(Options, Algorithm):
         damping: Adapt the momentum to that delay.
         brake: Shorten the steps along the direction of each weight matrix in which that delay makes the model swing.
         second_moment: Have Adam and its kin divide by the size of the nodes' mean gradient.
-        batch_norm: Normalize by the statistics of the pooled data.
+        batch_norm: Normalize by the statistics of a reference batch that all nodes hold.
         clipping: Clip by the size of the nodes' mean gradient.
         site_weights: Count each node by its number of samples.
         compression: As for `Relay`, with its options `group` and `bits`.
@@ -100,13 +98,16 @@ class Auto(Options, Algorithm):
     def setup(self, run: Setup) -> Topology:
         super().setup(run)
         resumed = run.resumed_settings or {}
-        stored = resumed.get("choice")
-        if self.hops and not stored and (obstacle := choice.obstacle(run, self)):
+        stored = self._stored_choice = resumed.get("choice")
+        # A rule that is named is the user's own choice, and Opacus leaves manual optimization no other.
+        is_asked_for = stored or (not self.hops and (self.rule or (run.is_private and run.optimizer.is_manual)))
+        if not is_asked_for and (obstacle := choice.obstacle(run, self)):
             raise UsageError(
-                f"auto:hops=1 cannot give pooled training's result, because {obstacle}. Or leave out hops=1, and auto "
-                "sums the gradients exactly."
+                f"auto takes one hop a step here, since {self._reason}, and cannot give pooled training's result, "
+                f"because {obstacle}. Or leave out hops=1 and the options of gossip, and it sums the gradients "
+                "exactly. With algorithm='auto:rule=relay' or 'auto:rule=dsgd' it gossips all the same."
             )
-        self.choice = Choice(**stored) if stored else choice.choose(run, self)
+        self.choice = Choice.read(stored) if stored else choice.choose(run, self)
         # A run that began without taking the optimizer's step goes on so.
         self._kind = None if resumed and resumed["optimizer"] is None else choice.known_optimizer(run)
         self._announcement = choice.announcement(self.choice, run, self._reason)
@@ -145,14 +146,12 @@ class Auto(Options, Algorithm):
         self._second_moment = SecondMoment(means if chosen.second_moment else None, nodes) if kind in ADAPTIVE else None
         self._optimizer = PooledOptimizer(kind, self._second_moment, means) if kind else None
         self._clipping = PooledClipping(means, chosen.period)
-        self._brake = self._batch_norm = None
+        self._brake = None
         if chosen.brake_window:
             # One lagging host makes the model swing, though it adds little to the mean delay that the gain follows.
             worst_gain = chosen.gain + run.max_staleness
             self._brake = Brake(brakable(run.matrices, run.parameters), means, chosen.brake_window, worst_gain)
-        if chosen.batch_norm:
-            renormalizes = not run.optimizer.is_manual
-            self._batch_norm = PooledBatchNorm(run.batch_norms, means, chosen.fix_batch_norm_at, renormalizes)
+        self.uses_reference_batch = chosen.batch_norm
         self.clips_gradients = chosen.clipping
         self._local_steps = run.local_steps
         self._decays = run.optimizer.has_weight_decay
@@ -166,7 +165,7 @@ class Auto(Options, Algorithm):
             **{name: getattr(self, name) for name in ("rule", *choice.CORRECTIONS)},
             **self._relay.settings(),
             "optimizer": self._kind,
-            "choice": asdict(self.choice),
+            "choice": self._stored_choice or asdict(self.choice),
         }
 
     def announcement(self) -> str:
@@ -177,26 +176,21 @@ class Auto(Options, Algorithm):
 
     def start(self, step: Step) -> None:
         step.shared.clear()
-        for part in (self._carrier, self._optimizer, self._brake, self._batch_norm):
+        for part in (self._carrier, self._optimizer, self._brake):
             if part is not None:
                 part.start(step)
 
     def start_round(self, step: Step) -> None:
+        if "own_statistics" in step.state:
+            # Some stored runs renormalized their batches. The pooled statistics are in the layers.
+            del step.state["own_statistics"]
+            step.state.pop("renormalization", None)
+            self._means.forget(step, "moments")
         if self._local_steps > 1 and self._carrier is self._relay:
             step.state["round_start"] = step.x.clone()
 
-    def gradient_point(self, step: Step) -> Tensor | None:
-        return self._batch_norm.gradient_point(step) if self._batch_norm else None
-
-    local_gradient_point = gradient_point
-
-    def training_pass(self, step: Step) -> AbstractContextManager[bool]:
-        return self._batch_norm.training_pass(step) if self._batch_norm else super().training_pass(step)
-
     def local_update(self, step: Step) -> None:
         self._local_step(step, gain=None)
-        if self._batch_norm:
-            self._batch_norm.after_step(step, self._weights(step))
 
     def update(self, step: Step) -> None:
         sent = []
@@ -215,8 +209,6 @@ class Auto(Options, Algorithm):
             self._carrier.update(carried)
         for under_way in sent:
             under_way.merge()
-        if self._batch_norm:
-            self._batch_norm.after_step(step, self._weights(step))
 
     def final_round(self, step: Step) -> None:
         self._carrier.final_round(step)
@@ -253,8 +245,6 @@ class Auto(Options, Algorithm):
 
     def _local_step(self, step: Step, gain: float | Tensor | None) -> None:
         weights = self._weights(step)
-        if self._batch_norm:
-            self._batch_norm.pull_back(step)
         gradient = widened(step.grad)
         if isinstance(weights, Tensor) and (self._optimizer or step.clipping):
             gradient.mul_(weights)
@@ -279,8 +269,6 @@ class Auto(Options, Algorithm):
         statistics = self._clipping.statistics(step)
         if self._optimizer and self._decays:
             statistics.append(self._optimizer.use(step))
-        if self._batch_norm:
-            statistics += self._batch_norm.statistics(step, self._weights(step))
         exchange = step.index // self._local_steps
         if self._brake:
             statistics.append(self._brake.statistic(step))

@@ -33,7 +33,6 @@ class SharedGradient(GradientAllReduce):
             period=1,
             second_moment=False,
             batch_norm=bool(run.batch_norms) or run.has_untracked_batch_norm,
-            fix_batch_norm_at=None,
             clipping=False,
             site_weights=self._weights_for(run),
         )

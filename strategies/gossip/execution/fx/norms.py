@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from litflock.common.evonorm import EvoNorm
 from litflock.strategies.gossip.execution.errors import NotFusable
-from litflock.strategies.gossip.execution.fx import group_statistics
+from litflock.strategies.gossip.execution.fx import group_statistics, reference_norm
 from litflock.strategies.gossip.execution.fx.evonorm import evonorm
 from litflock.strategies.gossip.execution.fx.layouts import fold, unfold
 
@@ -74,6 +74,18 @@ def _batch_norm(layer: Any, state: State, input: Tensor) -> Tensor:
     return unfold(output, nodes)
 
 
+def _reference_norm(layer: Any, state: State, input: Tensor) -> Tensor:
+    if not layer.training:
+        return _batch_norm(layer, state, input)
+    if layer.reference_norm is None:
+        raise NotFusable("a BatchNorm layer has no reference rows")
+    weight, bias = _flat(state.get("weight")), _flat(state.get("bias"))
+    output, mean, variance = reference_norm.fused(_channels(input), layer.reference_norm, weight, bias, layer.eps)
+    state["running_mean"], state["running_var"] = mean.view(len(input), -1), variance.view(len(input), -1)
+    state["num_batches_tracked"] = state["num_batches_tracked"] + 1
+    return unfold(output, len(input))
+
+
 def _instance_norm(layer: Any, state: State, input: Tensor) -> Tensor:
     if layer.track_running_stats or input.dim() != (4 if isinstance(layer, nn.InstanceNorm1d) else 5):
         raise NotFusable("an InstanceNorm layer tracks running statistics, or its input has no batch dimension")
@@ -97,6 +109,8 @@ def layer_rule(layer: nn.Module) -> Callable[[Any, State, Tensor], Tensor] | Non
     """The rule for a layer that is fused whole. All other layers are traced down to their functions."""
     if parametrize.is_parametrized(layer):
         return None
+    if hasattr(type(layer), "reference_norm"):
+        return _reference_norm
     for kinds, rule in _LAYERS.items():
         if isinstance(layer, kinds) and type(layer).forward is kinds[0].forward and "forward" not in vars(layer):
             return rule

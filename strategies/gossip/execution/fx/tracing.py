@@ -156,6 +156,7 @@ def trace(network: nn.Module) -> tuple[nn.Module, fx.Graph]:
         _NoEagerWeights(stand_in),
     ):
         graph = attempt(_UNTRACEABLE, _Tracer().trace, stand_in)
-    if settings_of(stand_in.network) != before:
+    # `self.total += x` leaves a proxy in a buffer's place, which cannot be compared.
+    if attempt(_UNTRACEABLE, operator.ne, settings_of(stand_in.network), before):
         raise NotFusable("the network's forward changes its own attributes")
     return stand_in, graph

@@ -24,7 +24,6 @@ from litflock.strategies.gossip.net.meetings import Topic
 from litflock.strategies.gossip.site.round import Round
 from litflock.strategies.gossip.site.rule import Rule
 
-_STATISTICS = ("num_batches_tracked", "running_mean", "running_var")
 _BYTES_OF_A_SUM = 8
 _NOT_ALIKE = "the steps do not call the network as a whole, each with one tensor of the same kind"
 
@@ -100,7 +99,7 @@ class Lockstep:
         nodes = steps.nodes
         self._steps = steps
         if self._at_once and not self._refusal and (outputs := self._at_once.run(steps, self.count_sums)) is not None:
-            self._spread_statistics()
+            spread_statistics(nodes.tensors, self._norms)
             self.has_joined, self.why_not_joined = True, None
             return outputs
         trained = list(nodes.tensors.layout.exchanged.values())
@@ -114,7 +113,7 @@ class Lockstep:
             outputs = batch.run()
         if self._variables is not None:
             self._variables.forget()
-        self._spread_statistics()
+        spread_statistics(nodes.tensors, self._norms)
         self.has_joined = batch.has_joined
         self.why_not_joined = None
         if not self.has_joined and self._fuse is not False and nodes.count > 1:
@@ -192,12 +191,6 @@ class Lockstep:
             for layer in filter(_uses_batch, self._norms):
                 hooks.enter_context(layer.register_forward_pre_hook(refuse))
             yield
-
-    def _spread_statistics(self) -> None:
-        tensors = self._steps.nodes.tensors
-        stacks = {id(entry.tensor): tensors.stacks[entry.name] for entry in tensors.own_buffers()}
-        layers = ([id(getattr(layer, key)) for key in _STATISTICS] for layer in self._norms)
-        spread_statistics([stacks[key][:-1] for key in keys] for keys in layers if stacks.keys() >= set(keys))
 
     def _give_up(self, reason: str) -> None:
         if self._fuse:

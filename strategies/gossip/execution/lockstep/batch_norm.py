@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from litflock.strategies.gossip.algorithms.precision import wide_dtype, widest_dtype
+from litflock.strategies.gossip.site.tensors import NodeTensors
 
 
 @dataclass
@@ -59,9 +60,12 @@ class BatchNormCall:
                 running.data.lerp_(value.to(running.dtype), self.momentum)
 
 
-def spread_statistics(layers: Iterable[list[Tensor]]) -> None:
-    """For each layer's counters, means and variances by node, give all nodes those that have seen the most batches."""
-    for stacks in layers:
-        latest = stacks[0].argmax(0, keepdim=True)
-        for stack in stacks:
-            stack.copy_(stack.index_select(0, latest))
+def spread_statistics(tensors: NodeTensors, layers: Iterable[nn.Module]) -> None:
+    """Give all nodes the counter, means and variances of the one whose layer has seen the most batches."""
+    by_tensor = {id(entry.tensor): tensors.stacks[entry.name][:-1] for entry in tensors.own_buffers()}
+    for layer in layers:
+        keys = [id(getattr(layer, name)) for name in ("num_batches_tracked", "running_mean", "running_var")]
+        if by_tensor.keys() >= set(keys):
+            latest = by_tensor[keys[0]].argmax(0, keepdim=True)
+            for key in keys:
+                by_tensor[key].copy_(by_tensor[key].index_select(0, latest))

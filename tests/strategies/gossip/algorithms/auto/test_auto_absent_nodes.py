@@ -5,11 +5,9 @@ from rule_fixtures import trainer_for, weights_of
 from torch.utils.data import DataLoader, TensorDataset
 
 from litflock.strategies import GossipStrategy
-from litflock.strategies.gossip.algorithms.auto import choice
 
 
-def test_validating_a_node_that_left_before_batch_norm_was_fixed_changes_no_weight(monkeypatch):
-    monkeypatch.setattr(choice, "_SHORTEST_RUN_TO_FIX", 1)
+def test_validating_a_node_that_has_left_changes_no_weight():
     sites = one_class_sites(4, 48)
 
     class Validated(Model):

@@ -13,6 +13,8 @@ from torch import optim
 from litflock.common.errors import UsageError
 from litflock.strategies import GossipStrategy
 
+#: Late or narrow messages on a slow directed graph are refused, unless the rule is named.
+MIXING = "auto:rule=dsgd"
 ABSENT = {"faults": "nodes=[1],start=3,end=8"}
 LATE = {"faults": "nodes=[1],start=3,end=8,late=0.3", "max_staleness": 1}
 ALONE = {"faults": "nodes=[0,1,2],start=3,end=8", "min_nodes": 1}
@@ -42,16 +44,21 @@ class TwoOptimizers(Model):
     [
         (Model, 4, "64-true", {"averaging_rate": 0.5, "local_steps": 2, **LATE}),
         (Model, 4, "64-true", {"graph": "full", "averaging_rate": 0.5, "mix_buffers": True}),
-        (Model, 4, "64-true", {"graph": "directed-ring", "message_dtype": "float16", **LATE}),
+        (Model, 4, "64-true", {"algorithm": MIXING, "graph": "directed-ring", "message_dtype": "float16", **LATE}),
         (Model, 4, "64-true", {"graph": "base-k", "local_steps": 3, "mix_buffers": True, **ABSENT}),
         (Model, 4, "64-true", {"graph": "ring:drop_links=0.2", "message_dtype": "bfloat16", **ABSENT}),
         (Model, 4, "64-true", {"message_dtype": "float32", "local_steps": 2, "mix_buffers": True, **LATE}),
         (Model, 4, "64-true", {"message_dtype": "float16", **ALONE}),
         (Model, 4, "64-true", {"graph": "full", **ALONE}),
         (Model, 4, "bf16-true", {"mix_buffers": True, **LATE}),
-        (Model, 4, "bf16-true", {"graph": "directed-ring", **LATE}),
+        (Model, 4, "bf16-true", {"algorithm": MIXING, "graph": "directed-ring", **LATE}),
         (Model, 1, "64-true", {"message_dtype": "float16", "on_failure": "continue", "max_staleness": 1}),
-        (TwoOptimizers, 4, "64-true", {"message_dtype": "float16", "local_steps": 2, **LATE}),
+        (
+            TwoOptimizers,
+            4,
+            "64-true",
+            {"algorithm": "auto:rule=relay", "message_dtype": "float16", "local_steps": 2, **LATE},
+        ),
         (TwoOptimizers, 4, "bf16-true", {"graph": "one-peer-exponential", **ABSENT}),
     ],
 )

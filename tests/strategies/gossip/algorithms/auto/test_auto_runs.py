@@ -16,7 +16,6 @@ from torch.utils.data import TensorDataset
 
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms import build_algorithm
-from litflock.strategies.gossip.algorithms.auto import choice
 
 UNBALANCED = 0.8 * np.eye(4) + 0.2 * np.tile([[0.1], [0.2], [0.3], [0.4]], 4)
 
@@ -26,7 +25,7 @@ def adamw(module):
 
 
 def run_with_everything(graph, **options):
-    """AdamW, BatchNorm that is fixed at step 6, clipping, accumulation and sites of unequal size."""
+    """AdamW, BatchNorm, clipping, accumulation and sites of unequal size."""
     sites = one_class_sites(5, 24)
     sites[1] = TensorDataset(*sites[1][:16])
     options = {"max_epochs": 4, "gradient_clip_val": 0.1, "accumulate_grad_batches": 2, **options}
@@ -35,17 +34,15 @@ def run_with_everything(graph, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("graph", ["ring", "exponential"])
-def test_several_processes_and_a_resume_give_the_same(graph, tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "_SHORTEST_RUN_TO_FIX", 1)
+def test_several_processes_and_a_resume_give_the_same(graph, tmp_path):
     saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     whole = run_with_everything(graph, enable_checkpointing=True, callbacks=saving)
-    assert whole.algorithm.choice.site_weights and whole.algorithm.choice.fix_batch_norm_at == 6
+    assert whole.algorithm.choice.site_weights
     for epoch in (0, 2):
         resumed = run_with_everything(graph, resume=tmp_path / f"epoch={epoch}.ckpt")
         assert torch.equal(weights_of(resumed), weights_of(whole)) and resumed.bytes_sent == whole.bytes_sent
 
     def on_two_processes():
-        choice._SHORTEST_RUN_TO_FIX = 1
         return weights_of(run_with_everything(graph, devices=2))
 
     apart = run_ranks(on_two_processes, 2)[0]
@@ -150,7 +147,7 @@ def test_compressed_messages_learn_nearly_the_same():
         ("auto:gain=2", "ring", "true or false"),
         ("auto:rule=gut", "ring", "Choose from"),
         ("auto:rule=relay", "base-k", "time-varying"),
-        ("auto:bits=4", "directed-ring", "compresses only what it relays"),
+        ("auto:bits=4,rule=dsgd", "directed-ring", "compresses only what it relays"),
     ],
 )
 def test_what_has_no_meaning_is_refused(rule, graph, message):
