@@ -17,6 +17,6 @@ class StoreConfig(Config):
 
 def serve(config: StoreConfig) -> None:
     """It ends only on a signal."""
-    from litflock.strategies.gossip.net.living.membership import serve_store
+    from litflock.strategies.gossip.net.living.hosts import serve_store
 
-    serve_store(config.host, config.port)
+    serve_store(config.port)

@@ -8,8 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from typing_extensions import override
 
 from litflock.common.atomic import only_writer
-from litflock.strategies.gossip.net.living.end import latest_hosts
-from litflock.strategies.gossip.net.living.hosts import Hosts
+from litflock.strategies.gossip.net.living.hosts import HostsEnd, latest_hosts
 
 
 class Writer(Callback):
@@ -17,7 +16,7 @@ class Writer(Callback):
 
     def __init__(self, begin: Callable[[bool], None] = lambda _: None, *, may_change: bool = False) -> None:
         self._begin, self._may_change = begin, may_change
-        self._hosts: Hosts | None = None
+        self._hosts: HostsEnd | None = None
         self._first_step: int | None = None
         self._has_begun = False
         #: Whether this host found the job running.

@@ -24,7 +24,7 @@ from litflock.datamodules import NodeDataModule
 from litflock.scripts.benchmarks.hosts import INTERFACE, Host, free_port
 from litflock.scripts.benchmarks.timing import bare_trainer, keep_to_one_thread
 from litflock.strategies import GossipStrategy
-from litflock.strategies.gossip.net.living.membership import serve_store
+from litflock.strategies.gossip.net.living.hosts import serve_store
 
 HOSTS, CLASSES, WIDTH, STEPS_PER_EPOCH = 4, 4, 16, 20
 PHASES = ("step", "validation", "save", "join", "final rounds")
@@ -59,7 +59,7 @@ class Job:
         self._address = self.network[HOSTS if self.has_own_store else 0].address if self.network else "127.0.0.1"
         self.processes: dict[int, Any] = {}
         if self.has_own_store:
-            self._launch(HOSTS, lambda: serve_store(self._address, self._port))
+            self._launch(HOSTS, lambda: serve_store(self._port))
 
     def start(self, rank: int, mishap: Mishap | None = None, **changes: Any) -> None:
         """`changes` go to `train`, for a host that differs from the others."""

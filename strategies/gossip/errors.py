@@ -21,3 +21,7 @@ class PeerError(RuntimeError):
 
 class JobMismatchError(UsageError):
     """A host tried to join a running job with another model or other settings."""
+
+
+class LeftBehindError(PeerError):
+    """The others have gone on without this process, through no fault of its own. It may join them again."""

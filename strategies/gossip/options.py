@@ -1,7 +1,8 @@
-"""The strategy's options in three groups, each checked as soon as it is given."""
+"""The strategy's options in groups, each checked as soon as it is given."""
 
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -105,16 +106,47 @@ class ProcessOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SiteOptions:
+    """This site of a roster."""
+
+    roster: Path
+    key: Path
+    listen: str | None
+    #: None is most of the roster, as it is at the time.
+    min_nodes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     exchange: ExchangeOptions
     presence: PresenceOptions
     process: ProcessOptions
+    site: SiteOptions | None = None
 
     def __post_init__(self) -> None:
         if self.process.store and not self.presence.has_faults:
             raise UsageError("store is for a job that goes on without some hosts. Set on_failure='continue' too.")
         if self.presence.on_failure == "continue" and self.process.sharded_checkpoints:
             raise UsageError("A host may be lost before it has sent all its nodes. Leave sharded_checkpoints out.")
+
+
+def site_of(
+    roster: Any, key: Any, listen: str | None, min_nodes: int | None, others: dict[str, Any]
+) -> SiteOptions | None:
+    """`others` has the options that do not go with a roster, and whether each was given."""
+    if roster is None:
+        if key is not None or listen is not None:
+            raise UsageError("key and listen are for a site of a roster. Pass roster, the folder of the sites' cards.")
+        return None
+    if key is None:
+        raise UsageError("A site of a roster needs its key. Pass key, the NAME.key that `litflock keygen` wrote.")
+    if given := [name for name, is_given in others.items() if is_given]:
+        raise UsageError(f"{given[0]} does not go with a roster, whose cards say who takes part and who is linked.")
+    if listen is not None:
+        address_of(listen, "listen must be HOST:PORT, such as 0.0.0.0:7443")
+    paths = (Path(each).expanduser().absolute() for each in (roster, key))
+    least = min_nodes if min_nodes is None else checked_integer("min_nodes", min_nodes, 1)
+    return SiteOptions(roster=next(paths), key=next(paths), listen=listen, min_nodes=least)
 
 
 def fuse_of(fuse: Any) -> bool | None:
@@ -134,10 +166,12 @@ def timeout_of(timeout: float | timedelta) -> timedelta:
     return timedelta(seconds=checked_number("timeout", seconds, 0.001))
 
 
-def address_of(store: str | None) -> tuple[str, int] | None:
-    if store is None:
+def address_of(
+    address: str | None, rule: str = "store must be HOST:PORT, where `litflock store` runs"
+) -> tuple[str, int] | None:
+    if address is None:
         return None
-    host, _, port = str(store).rpartition(":")
+    host, _, port = str(address).rpartition(":")
     if not (host and port.isdecimal()):
-        raise UsageError(f"store must be HOST:PORT, where `litflock store` runs, not {store!r}.")
-    return host.strip("[]"), checked_integer("The store's port", int(port), 1, 65535)
+        raise UsageError(f"{rule}, not {address!r}.")
+    return host.strip("[]"), checked_integer(f"The port in {address}", int(port), 1, 65535)

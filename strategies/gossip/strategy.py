@@ -24,8 +24,14 @@ from litflock.common.events import StrategyEvents
 from litflock.common.lightning import is_instance, register_strategy
 from litflock.common.options import checked_integer, option_names
 from litflock.strategies.gossip import options
-from litflock.strategies.gossip.adapter import internals, refusals
-from litflock.strategies.gossip.adapter.agreement import describe_model, describe_training, refuse_differences
+from litflock.strategies.gossip.adapter import handover, internals, refusals
+from litflock.strategies.gossip.adapter.agreement import (
+    describe_model,
+    describe_training,
+    refuse_another_job,
+    refuse_another_run,
+    refuse_differences,
+)
 from litflock.strategies.gossip.adapter.disks import share_a_folder
 from litflock.strategies.gossip.adapter.ending import show_average_at_the_end
 from litflock.strategies.gossip.adapter.hooks import install_hooks
@@ -34,10 +40,16 @@ from litflock.strategies.gossip.adapter.optimizer_modes import switch_modes_per_
 from litflock.strategies.gossip.adapter.own_collectives import hide_process_groups
 from litflock.strategies.gossip.adapter.presence import presence_for
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
-from litflock.strategies.gossip.adapter.rejoining import Rejoining
+from litflock.strategies.gossip.adapter.rejoining import Rejoining, SiteRejoining
 from litflock.strategies.gossip.adapter.resuming import share_checkpoint
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.saving import SavingStrategy
+from litflock.strategies.gossip.adapter.sites import arrival
+from litflock.strategies.gossip.adapter.sites.logs import agree_on_logging
+from litflock.strategies.gossip.adapter.sites.records import for_these_sites
+from litflock.strategies.gossip.adapter.sites.returning import ReturningLauncher
+from litflock.strategies.gossip.adapter.sites.run import SiteRun, install_site
+from litflock.strategies.gossip.adapter.sites.terms import describe_site
 from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.algorithms import ALGORITHMS, Algorithm, build_algorithm
 from litflock.strategies.gossip.errors import PeerError
@@ -45,6 +57,8 @@ from litflock.strategies.gossip.fault_schedule import FaultSchedule
 from litflock.strategies.gossip.graphs import GRAPHS, Topology, build_topology
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.living.end import LivingEnd
+from litflock.strategies.gossip.net.living.hosts import HostsEnd, exit_if_missed
+from litflock.strategies.gossip.net.living.sites import SiteEnd, roster_graph
 from litflock.strategies.gossip.net.placement import place_nodes
 from litflock.strategies.gossip.net.traffic import Traffic
 from litflock.strategies.gossip.options import ExchangeOptions, Options, PresenceOptions, ProcessOptions
@@ -84,10 +98,14 @@ class GossipStrategy(SavingStrategy):
             process needs the memory for all. By default those of several processes do once they exceed 64 MiB.
         participation: The share of the nodes that trains in each round of a federated rule.
         on_failure: With `"continue"`, the job goes on when a host is lost, and the host can rejoin.
-        min_nodes: With fewer living nodes than this, such a job stops. By default half of them.
+        min_nodes: With fewer living nodes than this, such a job stops. By default half of them. The sites of a
+            roster wait instead, and by default need a majority.
         max_staleness: How many rounds old a neighbour's message may be before a node waits for a newer one.
-        store: `HOST:PORT` of a `litflock store`, with which the job outlives rank 0 too.
+        store: `HOST:PORT` of a `litflock store`, at which the hosts meet in place of rank 0.
         faults: A `FaultSchedule` of simulated absences and delays, or its options in one string.
+        roster: A folder with the card of every site. This process is then one site, with data and files of its own.
+        key: This site's key, as `litflock keygen` wrote it.
+        listen: `HOST:PORT` at which to listen, where that is not the card's port, as behind port forwarding.
     """
 
     strategy_name = "gossip"
@@ -119,13 +137,22 @@ class GossipStrategy(SavingStrategy):
         max_staleness: int = 0,
         store: str | None = None,
         faults: FaultSchedule | str | None = None,
+        roster: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
     ) -> None:
         super().__init__(
             start_method=start_method or ("fork" if internals.is_interactive() else "popen"),
             process_group_backend=process_group_backend,
             cluster_environment=cluster_environment,
         )
+        self.algorithm = self._given_algorithm = build_algorithm("auto" if algorithm is None else algorithm)
+        others = {"nodes": nodes, "graph": graph is not None, "store": store, "faults": faults}
+        site = options.site_of(roster, key, listen, min_nodes, others | {"participation": participation != 1})
+        if site is not None:
+            on_failure, min_nodes = ("continue", 1) if self.algorithm.suits.changing_graph else ("stop", None)
         self._options = Options(
+            site=site,
             exchange=ExchangeOptions(
                 averaging_rate=averaging_rate,
                 local_steps=local_steps,
@@ -149,12 +176,12 @@ class GossipStrategy(SavingStrategy):
                 sharded_checkpoints=sharded_checkpoints,
             ),
         )
-        self.algorithm = build_algorithm("auto" if algorithm is None else algorithm)
         self.events = StrategyEvents()
         self.outcome = Outcome()
         self._names_rule, self._names_graph = algorithm is not None, graph is not None
         self._graph = graph if self._names_graph else "ring"
         self._topology = None if nodes is None else build_topology(self._graph, checked_integer("nodes", nodes, 1))
+        self._topology = roster_graph(site) if site else self._topology
         #: The checkpoint that this run starts from, until the nodes are set up, or the path at which there was none.
         self._loaded: dict[str, Any] | None = None
         self._missing_checkpoint: Any = None
@@ -177,6 +204,16 @@ class GossipStrategy(SavingStrategy):
     def topology(self) -> Topology:
         """The graph. Once `fit` has begun, it is the one that the rule really talks over."""
         return self._fit.rule.topology if self._fit else self._given_topology()
+
+    @property
+    def site_names(self) -> list[str] | None:
+        """At a site of a roster, each node's name, once a run has begun."""
+        return list(self._channel.names) if isinstance(self._channel, SiteEnd) else None
+
+    @property
+    def link_seconds(self) -> float:
+        """How long this site's latest run has waited for its links and for other sites."""
+        return self._channel.seconds_waited if self._channel else 0.0
 
     @property
     def shares_gradient(self) -> bool:
@@ -277,8 +314,12 @@ class GossipStrategy(SavingStrategy):
         is_elastic = is_instance(environment, TorchElasticEnvironment)
         processes = environment.world_size() if is_elastic else self.num_processes * self.num_nodes
         self._topology = self._topology or build_topology(self._graph, processes)
-        self._options.presence.check_job(self.nodes, processes)
         self._launcher = internals.launcher_for(self, self._start_method) if processes > 1 else None
+        if self._options.site is None:
+            self._options.presence.check_job(self.nodes, processes)
+        else:
+            can_return = self._options.presence.graph_may_change
+            self._launcher = ReturningLauncher(self._launcher, can_return)  # type: ignore[assignment]
 
     @override
     def setup_environment(self) -> None:
@@ -289,10 +330,10 @@ class GossipStrategy(SavingStrategy):
         self._channel = channel = self._connect(self._options, self._given_topology())
         is_split_by_process = internals.disable_data_parallelism(trainer, self._patches)
         self._loaded = self._missing_checkpoint = None
-        if channel.size > 1:
+        if channel.size > 1 and not (self._options.site and trainer.state.fn == "predict"):
             internals.skip_missing_checkpoint(trainer, partial(setattr, self, "_missing_checkpoint"), self._patches)
-        if self.num_nodes > 1:
-            self._shares_disk = share_a_folder(trainer.default_root_dir, channel) and channel.is_admitted
+        if self.num_nodes > 1 and (own := self._trainers_channel):
+            self._shares_disk = share_a_folder(trainer.default_root_dir, own) and own.is_admitted
         seed = self._options.process.seed
         seed = channel.broadcast(
             "setup", int(os.getenv("PL_GLOBAL_SEED", torch.initial_seed())) if seed is None else seed
@@ -318,6 +359,11 @@ class GossipStrategy(SavingStrategy):
         Strategy.setup(self, trainer)
         channel, self._run = self._channel, None
         channel.open(self._options.process.timeout)
+        if isinstance(channel, LivingEnd):
+            channel.allows_overflow = getattr(self.precision_plugin, "scaler", None) is not None
+        if isinstance(channel, SiteEnd):
+            self._set_up_site(trainer, self._readers, channel)
+            return
         if channel.size > 1 and channel.is_admitted:
             refuse_differences(describe_model(trainer), channel)
             share_checkpoint(trainer, channel, self._loaded, self._missing_checkpoint)
@@ -336,7 +382,7 @@ class GossipStrategy(SavingStrategy):
             self._begin_fit(run, section)
         else:
             run.take_nodes(section)
-            install_hooks(run, None, None, self._patches)
+            install_hooks(run, None, self._patches)
         hide_process_groups(lambda: self.current_node is not None, self._patches)
 
     def _begin_fit(self, run: Run, section: dict[str, Any] | None) -> None:
@@ -346,19 +392,54 @@ class GossipStrategy(SavingStrategy):
             # Its gradient cannot be shared, and a relay's delay would change the length of a step.
             self._topology = build_topology("full", self.nodes)
         fit = Fit(run, self.algorithm, self._given_topology(), self._names_graph, section, self.events)
-        self._rejoining = Rejoining(fit, run.channel) if isinstance(run.channel, LivingEnd) else None
-        if self._rejoining:
-            self._rejoining.refuse_another_job()
-            if not run.channel.is_admitted:
-                self._rejoining.join_running_job()
+        rejoining = None
+        if isinstance(channel := run.channel, HostsEnd):
+            refuse_another_job(fit, channel)
+            channel.standing.has_trained, members = True, None
+            if not channel.is_admitted:
+                members, parcel = channel.join({})
+                handover.take_over(run.trainer, parcel)
                 section = self._take_section()
-        elif run.channel.size > 1:
-            refuse_differences(describe_training(fit), run.channel)
+            rejoining = Rejoining(fit, channel, members)
+        elif channel.size > 1:
+            refuse_differences(describe_training(fit), channel)
+        self._start(fit, section, previous, rejoining)
+
+    def _set_up_site(self, trainer: Trainer, readers: Readers, channel: SiteEnd) -> None:
+        trains, members, is_exact = trainer.state.fn == "fit", None, False
+        if trains:
+            refusals.check_training(trainer, self.algorithm)
+        arrival.prepare(trainer, channel)
+        refuse_another_run(describe_site(trainer, self._options, self._given_algorithm), channel)
+        if trains:
+            agree_on_logging(trainer, channel)
+        if channel.is_admitted:
+            is_exact = arrival.resume_from_newest(trainer, channel, self._loaded, self._missing_checkpoint)
+        elif trains:
+            members = arrival.join_run(readers, channel)
+        section = self._take_section()
+        self._run = run = SiteRun(readers, self._options, self.outcome, self._patches)
+        if trains:
+            previous, self._fit = self._fit, None
+            fit = Fit(run, self.algorithm, channel.graph(), False, section, self.events)
+            section = section and for_these_sites(section, channel, fit.rule, is_exact)
+            self._start(fit, section, previous, SiteRejoining(fit, channel, members))
+            install_site(fit, channel, self._patches)
+        else:
+            run.take_nodes(None)
+            install_hooks(run, None, self._patches)
+        hide_process_groups(lambda: self.current_node is not None, self._patches)
+
+    def _start(
+        self, fit: Fit, section: dict[str, Any] | None, previous: Fit | None, rejoining: Rejoining | None
+    ) -> None:
         fit.start_from(section, previous)
-        self._fit = fit
-        switch_modes_per_node(run.nodes, self._patches)
+        self._fit, self._rejoining = fit, rejoining
+        switch_modes_per_node(fit.run.nodes, self._patches)
         show_average_at_the_end(fit, self._patches)
-        install_hooks(run, fit, self._rejoining, self._patches)
+        install_hooks(fit.run, fit, self._patches)
+        if rejoining is not None:
+            rejoining.install(self._patches)
 
     @override
     def _setup_model(self, model: Any) -> Any:
@@ -419,6 +500,9 @@ class GossipStrategy(SavingStrategy):
     @override
     def on_validation_end(self) -> None:
         self._latest_run().end_evaluation()
+        trainer = self._module.trainer
+        if isinstance(self._rejoining, SiteRejoining) and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._rejoining.agree_on_stopping()
 
     on_test_end = on_validation_end
 
@@ -429,15 +513,17 @@ class GossipStrategy(SavingStrategy):
         # This comes before `setup`, so the nodes have to wait.
         trainer, section = self._module.trainer, saved.section_of(checkpoint)
         self._loaded = {key: part for key, part in checkpoint.items() if key != saved.SECTION}
+        is_site = self._options.site is not None
         if section is not None and trainer.state.fn == "fit":
-            saved.check_identity(section, {"nodes": self.nodes})
+            saved.check_identity(section, {} if is_site else {"nodes": self.nodes})
             self._follow(section["identity"])
             assert self._readers is not None
             vars(self._readers.position).update(section["position"])
             self._readers.saved_states[:] = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
             internals.prepare_resume(trainer, checkpoint, self._readers.position.epoch_is_over, self._patches)
         # Otherwise the average is all that is of use.
-        if section is not None and trainer.state.fn != "predict" and section["identity"]["nodes"] == self.nodes:
+        suits = trainer.state.fn == "fit" if is_site else section and section["identity"]["nodes"] == self.nodes
+        if section is not None and trainer.state.fn != "predict" and suits:
             self._loaded[saved.SECTION] = saved.in_latest_format(section, Path(trainer.ckpt_path or ""))
         super().load_model_state_dict(checkpoint, strict)
 
@@ -456,7 +542,7 @@ class GossipStrategy(SavingStrategy):
             name, settings = identity["algorithm"], identity["algorithm_settings"]
             options = option_names(ALGORITHMS[name].rule) or ()
             self.algorithm = build_algorithm(name, **{key: settings[key] for key in options if key in settings})
-        if not self._names_graph and identity["graph"] in GRAPHS:
+        if not self._names_graph and identity["graph"] in GRAPHS and self._options.site is None:
             self._topology = build_topology(identity["graph"], self.nodes)
             self._channel.ranks = place_nodes(self._topology, self.world_size)
 
@@ -470,9 +556,18 @@ class GossipStrategy(SavingStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self._channel is not None:
             self._channel.report_failure(exception)
-        if isinstance(exception, PeerError) and self.launcher is not None:
+        if isinstance(self._channel, HostsEnd):
+            exit_if_missed(exception)
+        if isinstance(exception, PeerError) and self.launcher is not None and self.world_size > 1:
             # A stopped process cannot end itself.
             atexit.register(self.launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def leave_run(self, error: BaseException) -> bool:
+        """For a site that is about to begin its `fit` again. Returns whether that had got as far as training."""
+        if self._channel is not None:
+            self._channel.report_failure(error)
+        fit, self._fit = self._fit, None
+        return fit is not None
 
     @override
     def teardown(self) -> None:
@@ -508,6 +603,8 @@ class GossipStrategy(SavingStrategy):
         return self._fit
 
     def _given_topology(self) -> Topology:
+        if isinstance(self._channel, SiteEnd):
+            return self._channel.graph()
         if self._topology is None:
             raise UsageError("The number of nodes is not known yet. Pass `nodes`, or give the strategy to a Trainer.")
         return self._topology

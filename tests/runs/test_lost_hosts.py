@@ -59,6 +59,10 @@ def test_the_job_outlives_rank_0_which_returns_to_its_folder():
         first.reaches(Path("run/last.ckpt").exists)
         first.process.kill()
         first.status()
+        # A host that is back before the others have switched to a graph without it has no absence.
+        for _ in range(4):
+            Path("rank1.steps").unlink()
+            others[0].reaches(Path("rank1.steps").exists)
         Path("rank0.steps").unlink()
         again = stack.enter_context(Command(line, env=places[0]))
         again.reaches(Path("rank0.steps").exists)

@@ -181,13 +181,9 @@ def test_a_store_that_has_served_one_job_serves_the_next_with_the_host_that_miss
         assert not any("goes on with" in host.output or "was away" in host.output for host in hosts)
 
 
-def test_a_dead_store_gets_one_sentence():
+def test_hosts_that_have_met_outlive_their_store():
     with Job(own_store=True) as job:
-        hosts = [job.start(rank, in_step(signal.SIGSTOP, 2) if rank else None, "--quiet") for rank in range(2)]
-        hosts[1].reaches(lambda: psutil.Process(hosts[1].process.pid).status() == psutil.STATUS_STOPPED)
+        hosts = [job.start(rank, flags="--quiet") for rank in range(2)]
+        hosts[0].reaches(Path("run/config.yaml").exists)
         job.store.process.kill()
-        job.store.status()
-        os.kill(hosts[1].process.pid, signal.SIGCONT)
-        for host in hosts:
-            assert host.status() == 1
-            assert len(host.output.splitlines()) == 1 and "store died" in host.output, host.output
+        assert [host.status() for host in hosts] == [0, 0] and saved_step() == 6

@@ -12,7 +12,7 @@ import cloudpickle
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "cloudpickle", "pytest", "litflock.lit_models", "litflock.strategies"])
-_TORCHRUN = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+TORCHRUN = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 
 def free_port():
@@ -62,7 +62,7 @@ def run_alone(function, *args):
     """Run `function(*args)` in a process of its own that is no rank of a job."""
 
     def without_torchrun():
-        for name in _TORCHRUN:
+        for name in TORCHRUN:
             del os.environ[name]
         return function(*args)
 

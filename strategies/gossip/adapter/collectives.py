@@ -1,6 +1,7 @@
 """The part of the strategy that connects the processes, and answers Lightning's collectives."""
 
 import os
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,10 @@ from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.group.end import GroupEnd
-from litflock.strategies.gossip.net.living.end import LivingEnd, hosts_at
+from litflock.strategies.gossip.net.living.hosts import Cluster, HostsEnd
+from litflock.strategies.gossip.net.living.sites import SiteEnd
 from litflock.strategies.gossip.net.placement import place_nodes
-from litflock.strategies.gossip.options import Options
+from litflock.strategies.gossip.options import Options, SiteOptions
 
 _REDUCTIONS: Registry[Any] = Registry(
     "reduce_op", {"sum": torch.sum, "avg": torch.mean, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
@@ -74,6 +76,8 @@ class ConnectedStrategy(PortableDDPStrategy):
 
     def _connect(self, options: Options, graph: Topology) -> Channel:
         """Make the channel, with the end that suits the job."""
+        if options.site is not None:
+            return self._connect_site(options, options.site)
         has_faults, trainer = options.presence.has_faults, self._module.trainer
         if self.num_processes * self.num_nodes > 1:
             # A process group ends with its first lost member, and makes all wait for the slowest.
@@ -88,17 +92,40 @@ class ConnectedStrategy(PortableDDPStrategy):
         environment, store = self.cluster_environment, options.process.store
         assert environment is not None
         host, port = store or (environment.main_address, environment.main_port)
-        serves = self.global_rank == 0 and not store and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        timeout, folder = options.process.timeout, trainer.default_root_dir
-        hosts = hosts_at(host, port, serves, self.global_rank, self.world_size, timeout, folder)
-        pass_on_first_rank(hosts)
-        least = options.presence.least_nodes(graph.nodes)
-        return LivingEnd(hosts, ranks, self.root_device, least, partial(pass_on_first_rank, hosts))
+        cluster = Cluster(
+            host=host,
+            port=port,
+            has_store=store is not None,
+            least_nodes=options.presence.least_nodes(graph.nodes),
+            admits=options.presence.on_failure == "continue",
+            timeout=options.process.timeout,
+            folder=trainer.default_root_dir,
+        )
+        channel = HostsEnd(cluster, self.global_rank, ranks, self.root_device)
+        channel.on_change = partial(pass_on_first_rank, channel)
+        channel.on_change()
+        return channel
+
+    def _connect_site(self, options: Options, site: SiteOptions) -> Channel:
+        timeout, inside = options.process.timeout, Channel.alone(1, self.root_device)
+        if self.num_processes * self.num_nodes > 1:
+            # The other processes wait for as long as the first waits for other sites.
+            self._timeout = 3 * timeout + timedelta(minutes=5)
+            self.setup_distributed()
+            inside = GroupEnd(self.global_rank, np.arange(self.world_size), self.root_device)
+        if self._module.trainer.state.fn == "predict":
+            return inside
+        return SiteEnd(site, options.presence.graph_may_change, timeout, inside)
 
     @property
     @override
     def is_global_zero(self) -> bool:
-        return self._channel.is_first if self._channel else super().is_global_zero
+        return self._trainers_channel.is_first if self._trainers_channel else super().is_global_zero
+
+    @property
+    def _trainers_channel(self) -> Channel | None:
+        """To its Trainer, a site of a roster is the whole world."""
+        return self._channel.inside if isinstance(self._channel, SiteEnd) else self._channel
 
     @property
     def _module(self) -> LightningModule:
@@ -112,4 +139,5 @@ class ConnectedStrategy(PortableDDPStrategy):
             # Before the first run, in a group that the user has made.
             return GroupEnd(self.global_rank, np.arange(self.world_size), self.root_device)
         is_in_turn = self._run is not None and self._run.nodes.active is not None
-        return self._channel if self._channel and self._channel.size > 1 and not is_in_turn else None
+        channel = self._trainers_channel
+        return channel if channel and channel.size > 1 and not is_in_turn else None

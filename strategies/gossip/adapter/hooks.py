@@ -24,7 +24,6 @@ from litflock.strategies.gossip.adapter.owners import runs_per_node
 from litflock.strategies.gossip.adapter.plain_copies import keep_copies_plain
 from litflock.strategies.gossip.adapter.privacy.install import install_privacy
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
-from litflock.strategies.gossip.adapter.rejoining import Rejoining
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.training import Fit
 
@@ -36,7 +35,7 @@ _END_EPOCH = -1
 _WITH_BATCH = tuple(name for name in (*_TRAINING, *_EVALUATION) if "_batch_" in name)
 
 
-def install_hooks(run: Run, fit: Fit | None, rejoining: Rejoining | None, stack: ExitStack) -> None:
+def install_hooks(run: Run, fit: Fit | None, stack: ExitStack) -> None:
     """Until `stack` closes, route hooks, `log` and metrics through the nodes."""
     trainer = run.trainer
     module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
@@ -74,7 +73,7 @@ def install_hooks(run: Run, fit: Fit | None, rejoining: Rejoining | None, stack:
                 per_node = _per_node(run, name, hook, 2) if name.endswith("start") else None
                 stack.enter_context(replaced(callback, name, CallbackBatchHook(run, callback, hook, per_node)))
 
-    ours = [_EvaluationEvents(run)] if fit is None else [_TrainingEvents(fit, rejoining), *install_privacy(fit, stack)]
+    ours = [_EvaluationEvents(run)] if fit is None else [_TrainingEvents(fit), *install_privacy(fit, stack)]
     callbacks[:0] = ours
     for callback in ours:
         stack.callback(callbacks.remove, callback)
@@ -109,10 +108,9 @@ class _EvaluationEvents(PortableCallback):
 
 
 class _TrainingEvents(_EvaluationEvents):
-    def __init__(self, fit: Fit, rejoining: Rejoining | None) -> None:
+    def __init__(self, fit: Fit) -> None:
         super().__init__(fit.run)
         self._fit = fit
-        self._rejoining = rejoining
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -130,8 +128,6 @@ class _TrainingEvents(_EvaluationEvents):
     ) -> None:
         self._fit.round.end_batch(batch_idx)
         self._run.logs.show_step()
-        if self._rejoining:
-            self._rejoining.end_batch(batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

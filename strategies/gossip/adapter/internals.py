@@ -106,6 +106,33 @@ def split_predictions(trainer: Trainer, is_common: Callable[[Any], bool], stack:
     stack.enter_context(replaced(connector, "_requires_distributed_sampler", is_split))
 
 
+def validates_by_time(trainer: Trainer) -> bool:
+    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+
+
+def after_each_epoch(trainer: Trainer, call: Callable[[], None], stack: ExitStack) -> None:
+    """Until `stack` closes, `call` follows all hooks at the end of a training epoch, even those that stop the run."""
+    end_epoch = trainer.fit_loop.on_advance_end
+
+    def end_and_call() -> None:
+        end_epoch()
+        call()
+
+    stack.enter_context(replaced(trainer.fit_loop, "on_advance_end", end_and_call))
+
+
+def abandon_fit(trainer: Trainer) -> None:
+    """After an error, leave the Trainer as `fit` sets it up at its start, with no word to callbacks or loggers."""
+    trainer.state.status = type(trainer.state.status).INTERRUPTED
+    trainer._teardown()
+    trainer.fit_loop.epoch_loop.val_loop.teardown()
+    for results in trainer.fit_loop.epoch_loop._results, trainer.fit_loop.epoch_loop.val_loop._results:
+        results.clear()
+    if trainer.validating:
+        trainer.fit_loop.epoch_loop.val_loop._on_evaluation_model_train()
+    trainer.state.status, trainer.training, trainer.should_stop = type(trainer.state.status).RUNNING, True, False
+
+
 def is_read_by_trainer() -> bool:
     """Called first thing in a loader's `__iter__`: whether Lightning is the one that iterates, and not a hook."""
     return sys._getframe(2).f_globals.get("__name__", "").endswith("utilities.combined_loader")

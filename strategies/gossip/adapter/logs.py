@@ -67,7 +67,7 @@ class NodeLogs:
         self._evaluation_batches = Counter[int | None]()
         #: In this evaluation, the samples behind each value that the average model has logged for a batch.
         self._batch_weights = Counter[Key]()
-        self._decides_each_step = _decides_each_step(trainer)
+        self._decides_each_step = decides_each_step(trainer)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if (slot := self._nodes.active) is None:
@@ -268,11 +268,7 @@ class NodeLogs:
 
     def _show(self, values: Values, level: str, all_nodes: bool = True, to_callbacks: bool = True) -> _Results:
         """Hand the values to callbacks and the progress bar. Returns those for the loggers."""
-        spread = self.per_site and not self._trainer.training
-        summaries = {
-            key: summary_of(key, by_node, self._data_of(key), self._per_node and all_nodes, spread)
-            for key, by_node in values.items()
-        }
+        summaries = {key: self._summary_of(key, by_node, all_nodes) for key, by_node in values.items()}
         shown = {}
         for key, summary in summaries.items():
             numbers = torch.tensor(list(summary.values()), dtype=self._dtype_for(key), device="cpu")
@@ -286,6 +282,10 @@ class NodeLogs:
                 row = [by_node.get(node, math.nan) for node in range(len(self._channel.ranks))]
                 self._node_metrics[key.name + loader_ending(key)] = self._node_metrics[name] = row
         return results
+
+    def _summary_of(self, key: Key, by_node: Mapping[int, float], all_nodes: bool) -> dict[str, float]:
+        spread = self.per_site and not self._trainer.training
+        return summary_of(key, by_node, self._data_of(key), self._per_node and all_nodes, spread)
 
     def _show_on_device(self, newest: Mapping[Key, Tensor]) -> None:
         """Callbacks get tensors that are still being computed. The progress bar waits for the next logging step."""
@@ -344,7 +344,7 @@ def _joined(by_loader: _Results) -> dict[str, Tensor]:
     return {name: value for values in by_loader.values() for name, value in values.items()}
 
 
-def _decides_each_step(trainer: Trainer) -> bool:
+def decides_each_step(trainer: Trainer) -> bool:
     """Whether something reads a logged value within the epoch, and must get the same answer on every process."""
     plateau = any(config.reduce_on_plateau and config.interval == "step" for config in trainer.lr_scheduler_configs)
     checkpoints = [callback for callback in trainer.checkpoint_callbacks if is_instance(callback, ModelCheckpoint)]

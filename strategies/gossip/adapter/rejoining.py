@@ -1,100 +1,166 @@
-"""A host that comes back: it is checked against the job, and resumes from what a neighbour hands over."""
+"""Between two batches, the members drop those that are lost, let others in, and hand them the state."""
 
-import os
+import copy
+import functools
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
 
 from litflock.common.checkpoints import on_cpu
-from litflock.common.messages import decode
+from litflock.common.messages import encode
 from litflock.strategies.gossip.adapter import handover, internals
-from litflock.strategies.gossip.adapter.agreement import describe_model, describe_training, first_difference
+from litflock.strategies.gossip.adapter.loaders import sample_counts
+from litflock.strategies.gossip.adapter.loaders.own import note_sizes
 from litflock.strategies.gossip.adapter.sections import with_records
+from litflock.strategies.gossip.adapter.sites.records import on_its_own, parcel_from
 from litflock.strategies.gossip.adapter.training import Fit
-from litflock.strategies.gossip.errors import JobMismatchError
 from litflock.strategies.gossip.graphs.living import nearest_living
-from litflock.strategies.gossip.net.living.end import LivingEnd
-from litflock.strategies.gossip.net.living.hosts import Hosts
-from litflock.strategies.gossip.net.living.membership import Members
+from litflock.strategies.gossip.net.living.end import LivingEnd, Meeting
+from litflock.strategies.gossip.net.living.notices import Members
+from litflock.strategies.gossip.net.living.sites import SiteEnd
 from litflock.strategies.gossip.site.records.section import SECTION
 
 
-def pass_on_first_rank(hosts: Hosts) -> None:
+def pass_on_first_rank(channel: LivingEnd) -> None:
     """Loggers and checkpoints belong to whichever process Lightning takes for rank 0."""
-    rank_zero_only.rank = 0 if hosts.is_first else max(1, hosts.rank)  # type: ignore[attr-defined]
+    rank_zero_only.rank = 0 if channel.is_first else max(1, channel.rank)  # type: ignore[attr-defined]
 
 
 class Rejoining:
-    """All switch at the start of a batch. A joiner's state is taken at the end of the one before."""
+    """All switch at the start of a batch. A joiner's state is taken at the end of the one before.
 
-    def __init__(self, fit: Fit, channel: LivingEnd) -> None:
+    Args:
+        joins: For a process that has just been let in, the members to switch to.
+    """
+
+    def __init__(self, fit: Fit, channel: LivingEnd, joins: Members | None) -> None:
         self._fit = fit
         self._run = fit.run
         self._channel = channel
-        self._hosts = channel.hosts
-        self._members: Members | None = None
-        self._hosts.fits += 1
+        self._joins = joins
+        self._meeting: Meeting | None = None
+        #: By a joiner's token: the token of the member that hands it the state, and the state if that is this one.
+        self._donors: dict[str, str] = {}
+        self._parcels: dict[str, Tensor] = {}
 
-    def refuse_another_job(self) -> None:
-        """Before a process is let in, so that the job never notices one that is refused."""
-        own: dict[str, Any] = {
-            **describe_model(self._run.trainer),
-            **describe_training(self._fit),
-            "seed": str(self._run.options.process.seed),
-        }
-        key = f"job/{self._hosts.fits}"
-        job = self._hosts.first_to_say(key, own)
-        # The hosts of one job may be seeded differently, but each as it was before.
-        own["seed_everything"] = seed = os.getenv("PL_GLOBAL_SEED")
-        is_known = self._hosts.is_admitted or job["processes"] == own["processes"]
-        job["seed_everything"] = self._hosts.first_to_say(f"{key}/seed{self._channel.rank}", seed) if is_known else seed
-        if name := first_difference(own, job):
-            raise JobMismatchError(
-                f"Rank {self._channel.rank} cannot join the job at this address, because it differs in {name}: it has "
-                f"{own.get(name)}, and the job has {job.get(name)}. Start it with the same script and settings."
-            )
+    def install(self, stack: ExitStack) -> None:
+        module = self._run.trainer.lightning_module
+        hook = module.on_train_batch_end
 
-    def join_running_job(self) -> None:
-        """Wait to be let in, and resume. Until then this process has sent nothing that a node would mix."""
-        self._members, payload = self._hosts.join(lambda staying: self._donor(self._channel.rank, staying)[0])
-        handover.take_over(self._run.trainer, decode(payload))
+        @functools.wraps(hook)
+        def end_batch(outputs: Any, batch: Any, batch_idx: int) -> None:
+            hook(outputs, batch, batch_idx)
+            self._end_batch(batch_idx)
 
-    def end_batch(self, batch_index: int) -> None:
-        run, hosts = self._run, self._hosts
-        if not (hosts.is_admitted and _is_quiet_moment(run.trainer, batch_index)) or not (
-            members := hosts.due_switch()
-        ):
-            return
-        self._members = members
-        for rank in hosts.newcomers(members):
-            donor, node = self._donor(rank, hosts.staying(members))
-            if donor == self._channel.rank and run.options.presence.on_failure == "continue":
-                self._channel.hand_over(members[rank], self._checkpoint_for(rank, node))
+        stack.enter_context(internals.replaced(module, "on_train_batch_end", end_batch))
 
     def begin_batch(self) -> None:
-        members, self._members = self._members, None
-        if members is not None:
-            self._hosts.switch_to(members)
+        if self._joins is not None:
+            self._channel.switch_to(self._joins)
+        elif self._meeting is not None:
+            self._let_in(self._meeting)
+        self._joins = self._meeting = None
+        self._donors, self._parcels = {}, {}
 
-    def _donor(self, rank: int, staying: list[int]) -> tuple[int, int]:
-        """The rank and the node that are nearest to this rank's nodes."""
-        nearest = nearest_living(self._fit.rule.graph, self._channel.nodes_of(staying))
-        node = nearest[self._channel.nodes_of([rank])[0]]
-        return int(self._channel.ranks[node]), node
+    def _end_batch(self, batch_index: int, stops: bool = False) -> None:
+        channel = self._channel
+        if channel.is_admitted and _is_quiet_moment(self._run.trainer, batch_index):
+            self._meeting = meeting = channel.meet_if_due(stops)
+            for token, name in meeting.joiners.items() if meeting else ():
+                self._donors[token] = self._donor_of(name)
+                if self._donors[token] == channel.standing.token:
+                    self._parcels[token] = encode(self._parcel_for(name))
 
-    def _checkpoint_for(self, rank: int, node: int) -> dict[str, Any]:
+    def _let_in(self, meeting: Meeting) -> None:
+        self._channel.let_in(meeting, self._donors, self._parcels)
+
+    def _donor_of(self, name: str) -> str:
+        channel = self._channel
+        donor = channel.names[channel.ranks[self._nearest_node(name)]]
+        return next(token for token, each in channel.standing.present.items() if each == donor)
+
+    def _nearest_node(self, name: str) -> int:
+        channel = self._channel
+        nearest = nearest_living(self._fit.rule.graph, channel.nodes_of(channel.present))
+        return nearest[channel.nodes_of([channel.names.index(name)])[0]]
+
+    def _parcel_for(self, name: str) -> dict[str, Any]:
+        nodes = self._channel.nodes_of([self._channel.names.index(name)])
+        return handover.parcel_for(nodes, self._run.trainer, self._checkpoint_as(self._nearest_node(name)))
+
+    def _checkpoint_as(self, node: int) -> dict[str, Any]:
+        """One in which every node is this one."""
         run = self._run
-        with self._hosts.alone():
+        with on_its_own(run):
             saved = internals.dump_checkpoint(run.trainer)
-        # What was just averaged was this process's nodes alone.
-        run.nodes.invalidate_average()
         run.nodes.refuse_edits()
-        # Each of the joiner's nodes starts as this neighbour.
         state = on_cpu(run.nodes.copy_of(run.nodes.numbers.index(node), 0))
         saved = with_records(saved, self._fit, [{**state, "bytes_sent": sent} for sent in run.outcome.bytes_sent])
         saved[SECTION]["graph_changed"] = True
-        return handover.parcel_for(self._channel.nodes_of([rank]), run.trainer, saved)
+        return saved
+
+
+class SiteRejoining(Rejoining):
+    """A joiner may be new to the run. And each site's Trainer may want to stop, at which all stop."""
+
+    _channel: SiteEnd
+    _wants_to_stop = _all_stop = False
+
+    def install(self, stack: ExitStack) -> None:
+        super().install(stack)
+        internals.after_each_epoch(self._run.trainer, self.agree_on_stopping, stack)
+
+    def agree_on_stopping(self) -> None:
+        """After a validation or an epoch."""
+        trainer = self._run.trainer
+        wishes = self._channel.all_gather("control", self._wants_to_stop or trainer.should_stop)
+        trainer.should_stop = self._all_stop = any(wishes)
+        self._wants_to_stop = False
+
+    def _end_batch(self, batch_index: int, stops: bool = False) -> None:
+        trainer = self._run.trainer
+        self._wants_to_stop |= trainer.should_stop and not self._all_stop
+        self._all_stop &= trainer.should_stop
+        # A site's devices must ask alike.
+        if self._channel.replicas > 1:
+            self._wants_to_stop = any(self._channel.inside.all_gather("control", self._wants_to_stop))
+        super()._end_batch(batch_index, self._wants_to_stop)
+        if self._meeting is not None and self._meeting.stops:
+            self._all_stop, self._wants_to_stop = True, False
+        trainer.should_stop = self._all_stop
+
+    def _let_in(self, meeting: Meeting) -> None:
+        channel, outcome = self._channel, self._run.outcome
+        if meeting.offers:
+            channel.take_seats(meeting.offers)
+            note_sizes(channel, {name: offer["samples"] for name, offer in meeting.offers.items()})
+            outcome.bytes_sent += [0] * (channel.size - len(outcome.bytes_sent))
+            self._resize_rule()
+        super()._let_in(meeting)
+
+    def _resize_rule(self) -> None:
+        """The next attendance sets the algorithm up for those that are present."""
+        rule, graph = self._fit.rule, self._channel.graph()
+        topology = graph.with_averaging_rate(rule.setup.averaging_rate)
+        rule.graph, rule.setup = (
+            graph,
+            replace(rule.setup, topology=topology, sample_counts=sample_counts(self._run.trainer)),
+        )
+        rule.identity |= {"nodes": graph.nodes, "graph_fingerprint": graph.fingerprint}
+        whole = copy.deepcopy(rule.algorithm)
+        rule.topology, self._run.nodes.weights = whole.setup(rule.setup), whole.node_weights()
+
+    def _donor_of(self, name: str) -> str:
+        """One that listens has a link to the joiner."""
+        present = self._channel.standing.present
+        return max(present, key=lambda token: self._channel.seats[present[token]])
+
+    def _parcel_for(self, name: str) -> dict[str, Any]:
+        return parcel_from(self._run.trainer, self._checkpoint_as(self._channel.rank), self._channel.rank)
 
 
 def _is_quiet_moment(trainer: Trainer, batch_index: int) -> bool:

@@ -33,6 +33,8 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 class Run:
     """The nodes of this process, their logs, and the evaluation of each node's model and of the average."""
 
+    logs_class: Callable[..., NodeLogs] = NodeLogs
+
     def __init__(self, readers: Readers, options: Options, outcome: Outcome, stack: ExitStack) -> None:
         """The run's changes to the Trainer and the module last until `stack` closes."""
         trainer = self.trainer = readers.trainer
@@ -44,7 +46,8 @@ class Run:
         self.nodes = _nodes_for(readers)
         self._before_transfer = internals.defer_before_transfer(trainer, stack, self.is_per_node)
         self._guests = ExitStack()
-        self.logs = NodeLogs(trainer, self.nodes, self.channel, outcome.node_metrics, options.process.log_per_node)
+        per_node = options.process.log_per_node
+        self.logs = self.logs_class(trainer, self.nodes, self.channel, outcome.node_metrics, per_node)
         self.logs.avoids_waits = options.presence.max_staleness > 0
         self.steps = step_runner(trainer, self.nodes, options.process.fuse)
         #: What each slot's latest step returned.

@@ -2,6 +2,7 @@
 
 import copy
 import zipfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from typing_extensions import override
 from litflock.common.checkpoints import AtomicCheckpointIO, is_remote, load_checkpoint
 from litflock.strategies.gossip.adapter.collectives import ConnectedStrategy
 from litflock.strategies.gossip.adapter.sections import with_all_nodes
+from litflock.strategies.gossip.adapter.sites.records import on_its_own, with_own_node
 from litflock.strategies.gossip.adapter.training import Fit
+from litflock.strategies.gossip.net.living.sites import SiteEnd
 from litflock.strategies.gossip.site.outcome import Outcome
 from litflock.strategies.gossip.site.records import section as saved
 from litflock.strategies.gossip.site.records.collecting import IN_MEMORY_BYTES
@@ -38,7 +41,8 @@ class SavingStrategy(ConnectedStrategy):
         run = fit.run if (fit := self._fit_to_save()) else None
         if run is not None and run.is_attached:
             run.nodes.refuse_edits()
-            run.nodes.refresh_average()
+            with on_its_own(run) if isinstance(run.channel, SiteEnd) else nullcontext():
+                run.nodes.refresh_average()
             # It stays on show for the callbacks' on_save_checkpoint, until `save_checkpoint`.
             run.nodes.tensors.show(run.nodes.count)
         state = super().lightning_module_state_dict()
@@ -74,7 +78,10 @@ class SavingStrategy(ConnectedStrategy):
         if (fit := self._fit_to_save()) is not None:
             with fit.run.attached():
                 folder = None if is_remote(filepath) else Path(filepath).expanduser().parent
-                checkpoint = with_all_nodes(checkpoint, fit, folder)
+                if isinstance(channel := fit.run.channel, SiteEnd):
+                    checkpoint = with_own_node(checkpoint, fit, channel)
+                else:
+                    checkpoint = with_all_nodes(checkpoint, fit, folder)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _fit_to_save(self) -> Fit | None:

@@ -16,7 +16,7 @@ def with_all_nodes(saved: dict[str, Any], fit: Fit, folder: Path | None) -> dict
     run = fit.run
     run.nodes.refuse_edits()
     run.nodes.checks.read()
-    records = gather_records(run.nodes, _extent_of(saved), folder, run.options.process.sharded_checkpoints)
+    records = gather_records(run.nodes, extent_of(saved), folder, run.options.process.sharded_checkpoints)
     if not run.channel.is_first:
         return saved
     if fit.rule.setup.has_faults:
@@ -29,7 +29,7 @@ def with_all_nodes(saved: dict[str, Any], fit: Fit, folder: Path | None) -> dict
 def with_records(saved: dict[str, Any], fit: Fit, records: list[NodeState]) -> dict[str, Any]:
     run = fit.run
     section = {
-        **common_part(run.nodes, saved["state_dict"], _extent_of(saved)),
+        **common_part(run.nodes, saved["state_dict"], extent_of(saved)),
         "nodes": records,
         "identity": fit.rule.identity,
         "position": asdict(run.position),
@@ -46,5 +46,5 @@ def with_records(saved: dict[str, Any], fit: Fit, records: list[NodeState]) -> d
     return {**saved, SECTION: section}
 
 
-def _extent_of(saved: dict[str, Any]) -> Extent:
+def extent_of(saved: dict[str, Any]) -> Extent:
     return "all" if "optimizer_states" in saved else "weights"

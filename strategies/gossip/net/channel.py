@@ -14,7 +14,7 @@ from litflock.common.messages import decode, encode
 from litflock.strategies.gossip.errors import PeerError
 
 #: docs/messages.md lists what each of these may hold.
-Tag = Literal["setup", "exchange", "average", "logs", "control", "checkpoint", "outcome", "user"]
+Tag = Literal["setup", "exchange", "average", "logs", "control", "checkpoint", "outcome", "user", "relayed"]
 _NODES_NAMED = 8
 
 
@@ -37,6 +37,8 @@ class Channel:
     """
 
     may_lose_processes = False
+    #: How many processes hold the same node, as a site's devices do.
+    replicas = 1
 
     def __init__(self, rank: int, ranks: NDArray[np.int64], device: torch.device) -> None:
         self.rank = rank
@@ -46,6 +48,8 @@ class Channel:
         self.device = device
         #: The bytes that this process has handed to others, by tag.
         self.sent: Counter[Tag] = Counter()
+        #: How long it has spent in calls of an end that keeps count of that.
+        self.seconds_waited = 0.0
 
     @classmethod
     def alone(cls, nodes: int, device: torch.device) -> "Channel":
@@ -113,9 +117,20 @@ class Channel:
 
     def deliver(self, tag: Tag, values: Mapping[int, Any], as_views: bool = False) -> dict[int, Any]:
         """Send each value to its rank alone. Returns what has come here, by sender."""
-        arrived = self._send(tag, {rank: encode(value) for rank, value in values.items() if rank != self.rank})
+        arrived = self.start_swap(tag, {rank: encode(value) for rank, value in values.items() if rank != self.rank})()
         own = {self.rank: values[self.rank]} if self.rank in values else {}
         return own | {sender: decode(message, self.device, as_views) for sender, message in arrived.items()}
+
+    def start_swap(self, tag: Tag, messages: Mapping[int, Tensor]) -> Callable[[], dict[int, Tensor]]:
+        """Send bytes on the CPU to some other ranks, and leave them alone until the call that this returns.
+
+        That call gives what has come here, by sender. Several may be under way, if all wait for them in one order.
+        """
+        arrived = self._send(tag, {rank: message for rank, message in messages.items() if rank != self.rank})
+        return lambda: arrived
+
+    def complain(self, rank: int, reason: str) -> None:
+        """Only a process that has got a wrong message calls it. An end between sites then names the sender."""
 
     def gather(self, tag: Tag, value: Any) -> list[Any]:
         """All values on the first process, and an empty list elsewhere."""

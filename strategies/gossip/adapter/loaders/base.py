@@ -39,6 +39,7 @@ class Readers:
     is_split_by_process: bool
     #: On a resume, each training loader's state. They are built before Lightning would hand it to them.
     saved_states: list[dict[str, Any]] = field(default_factory=list)
+    loaders_built: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def nodes(self) -> int:

@@ -7,7 +7,9 @@ from torch.utils.data import IterableDataset
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter.loaders.base import NodeLoader, Readers, is_indexed, shards_of
 from litflock.strategies.gossip.adapter.loaders.indexed import IndexedLoader
+from litflock.strategies.gossip.adapter.loaders.own import own_loader
 from litflock.strategies.gossip.adapter.loaders.streams import DealtStream, StreamPerNode
+from litflock.strategies.gossip.net.living.sites import SiteEnd
 
 
 def training_loader(loader: Any, readers: Readers) -> NodeLoader:
@@ -15,6 +17,8 @@ def training_loader(loader: Any, readers: Readers) -> NodeLoader:
     if isinstance(loader, NodeLoader):
         # Lightning puts our wrappers into a user's CombinedLoader, which a second `fit` brings back.
         loader = loader.original
+    if isinstance(readers.channel, SiteEnd):
+        return own_loader(loader, readers)
     shards = shards_of(loader)
     if shards is not None and len(shards) != readers.nodes:
         raise UsageError(

@@ -33,7 +33,9 @@ from litflock.strategies.gossip.adapter.loaders.by_process import (
     is_plain_distributed,
     replicas_of,
 )
+from litflock.strategies.gossip.adapter.loaders.own import own_evaluation
 from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.living.sites import SiteEnd
 
 # Every site's loader is open at once, so they read in the main process.
 _NO_WORKERS = {
@@ -45,6 +47,8 @@ _NO_WORKERS = {
 def evaluation_loader(loader: Any, readers: Readers) -> Any:
     """Most loaders stay as they are."""
     loader, channel = loader.original if isinstance(loader, _Wrapper) else loader, readers.channel
+    if isinstance(channel, SiteEnd):
+        return _Wrapper(loader, own_evaluation(loader, channel))
     if (shards := shards_of(loader)) is not None and len(shards) == readers.nodes:
         if not isinstance(loader, DataLoader) or loader.batch_size is None:
             raise UsageError("Evaluation data that is split by node needs a plain DataLoader with a `batch_size`.")

@@ -37,6 +37,16 @@ _ENOUGH_DRAWS = 16
 class IndexedLoader(NodeLoader):
     def _count_steps(self) -> int:
         loader = self.original
+        self._prepare_reading()
+        self._share = self._longest_shard() if self._shards is not None else -(-self._count_draws() // self._nodes)
+        if self._own_batches:
+            return self._share
+        if loader.drop_last and self._share < loader.batch_size:
+            raise UsageError(f"drop_last leaves no batch of a node's {self._share} samples. Lower the batch size.")
+        return self._share // loader.batch_size if loader.drop_last else -(-self._share // loader.batch_size)
+
+    def _prepare_reading(self) -> None:
+        loader = self.original
         self._plan: list[_Step] = []
         self._workers: DataLoader[Any] | None = None
         self._own_batches = loader.batch_size is None
@@ -45,12 +55,6 @@ class IndexedLoader(NodeLoader):
         self._reader = _Reader(self._shards or loader.dataset, self._shards is not None, loader)
         #: The latest epoch for which the sampler was asked, and what it drew.
         self._drawn: tuple[int, list[Any]] | None = None
-        self._share = self._longest_shard() if self._shards is not None else -(-self._count_draws() // self._nodes)
-        if self._own_batches:
-            return self._share
-        if loader.drop_last and self._share < loader.batch_size:
-            raise UsageError(f"drop_last leaves no batch of a node's {self._share} samples. Lower the batch size.")
-        return self._share // loader.batch_size if loader.drop_last else -(-self._share // loader.batch_size)
 
     def _longest_shard(self) -> int:
         assert self._shards is not None

@@ -1,296 +1,294 @@
-"""Who is in the job. The store's `compare_set` puts all changes in one order, so two halves can never both go on."""
+"""Turns everybody's notices into one sequence of views. It has no thread, socket or clock of its own.
 
-import json
-import os
-import signal
-import threading
-import time
+The longest-standing member within reach proposes a view. Each voter promises to stand still, and says where it stands.
+Once all have, the proposer announces the view, and the others install it. A member is dropped only if no path at all
+leads to it, so a broken link, or one process's word, drops nobody.
+"""
+
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any
+from dataclasses import replace
 
-import torch.distributed as dist
+from litflock.strategies.gossip.net.living.mesh import Mesh
+from litflock.strategies.gossip.net.living.notices import (
+    MEMBER,
+    OUT,
+    OUTSIDE,
+    WITNESS,
+    Members,
+    Notice,
+    Promise,
+    Proposal,
+    View,
+)
+from litflock.strategies.gossip.net.living.quorum import Quorum, condemned, strangers
 
-from litflock.strategies.gossip.errors import PeerError
-from litflock.strategies.gossip.net.living.torch_store import open_store
-
-#: A process whose heartbeat stops for this long is lost, unless the strategy's `timeout` is shorter.
-LONGEST_SILENCE_SECONDS = 30.0
-#: The hosts get at least this long to start, however short the `timeout`.
-START_SECONDS = 20.0
-_BEAT_SECONDS, _LOOK_SECONDS, _QUICKEST_LOOK_SECONDS = 0.2, 0.05, 0.0005
-_MEMBERS, _FINISHED, _NEXT_JOB = "members", "finished", "next job"
-
-#: By rank, the token of each member's present life. The one that has been in the job longest comes first.
-Members = dict[int, str]
-
-
-class MissedTheEndError(Exception):
-    """The job finished while this rank was away."""
+#: A member that is out of reach gets this long to dial again, and twice what that took it last time, up to the most.
+GRACE_SECONDS, MOST_GRACE_SECONDS = 0.05, 0.7
+_SECONDS_BETWEEN_RIVALS = 0.05
 
 
-def serve_store(host: str, port: int) -> None:
-    """Run a job's store apart from its hosts, so that any of them may fail. It returns only through a signal."""
-    store = open_store(host, port, is_server=True, timeout=timedelta(seconds=LONGEST_SILENCE_SECONDS))
-    print(f"The store listens on port {store.port}.", flush=True)
-    while True:
-        signal.pause()
+class Membership:
+    """Hold the mesh's lock for every call."""
 
-
-@dataclass(eq=False)
-class Poll:
-    """A question with one answer for all: once each living voter has voted, the first to see it decides."""
-
-    key: str
-    #: With no voters, this process only waits for the result.
-    voters: Iterable[str] = ()
-    vote: Any = None
-    decide: Callable[[dict[str, Any]], Any] = dict
-    result: Any = None
-    has_voted: bool = False
-    opened: float = field(default_factory=time.monotonic)
-
-
-class Membership(threading.Thread):
-    """Talks to the store, which the main thread never does after the start, since a cut-off call would hang.
-
-    Args:
-        store: The job's store.
-        rank: This process's rank among `size`.
-        timeout: Seconds to wait for the others at the start.
-    """
-
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        super().__init__(name="litflock-membership", daemon=True)
-        self.rank, self.token = rank, uuid.uuid4().hex
-        self.silence = min(timeout, LONGEST_SILENCE_SECONDS)
-        #: Guards all attributes, and is notified of every change.
-        self.changed = threading.Condition(lock := threading.RLock())
-        self._looked = threading.Condition(lock)
-        #: Called in this thread with the lock held, at each look at the store.
-        self.on_look: Callable[[], None] = lambda: None
-        #: The same without the lock, for what may block.
-        self.after_look: Callable[[], None] = lambda: None
-        #: Whether the main thread is waiting for another process. The heartbeat says so.
-        self.is_waiting = False
-        #: Each member's last heartbeat: its number, whether it waits, and the last poll whose result it has read.
-        self.beats: dict[str, list[Any]] = {}
-        self._last_read, self._beat, self._quiet_for = "", 0, dict[str, float]()
-        self._polls: list[Poll] = []
-        self._accused: set[str] = set()
-        self._forgotten: list[str] = []
-        self._wants_in = self._is_lost = self._was_out_of_touch = self._is_stopped = False
-        self._wake = threading.Event()
-        #: The tokens of all former members. A new life has a new token.
-        self.gone: set[str] = set()
-        self._jobs = dist.PrefixStore(f"litflock/{os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-        self._has_finished = False
-        try:
-            self._job, self.store, self.latest = self._find_job(size, time.monotonic() + max(timeout, START_SECONDS))
-        except dist.DistError:
-            raise self._lost_store() from None
-        #: When the latest whole look at the store began.
-        self._contact = time.monotonic()
-
-    # For the main thread
-
-    def accuse(self, token: str) -> None:
-        with self.changed:
-            self._accused.add(token)
-        self._wake.set()
-
-    def ask_to_join(self) -> None:
-        self._wants_in = True
-        self._wake.set()
-
-    def open(self, poll: Poll) -> Poll:
-        with self.changed:
-            self._polls.append(poll)
-        self._wake.set()
-        return poll
-
-    def forget(self, poll: Poll) -> None:
-        """Remove a poll whose result all have read from the store."""
-        with self.changed:
-            self._forgotten += [poll.key, f"{poll.key}/{self.token}"]
-
-    def catch_up(self, age: float = 0.0) -> None:
-        """Wait until what this process knows is at most `age` seconds old. After a freeze, it is much older."""
-        since = time.monotonic() - age
-        with self.changed:
-            # In short waits, so that a freeze in the middle counts as one of them.
-            for _ in range(int(self.silence / _LOOK_SECONDS) + 1):
-                if self._is_lost or self._contact >= since:
-                    break
-                self._wake.set()
-                self._looked.wait_for(lambda: self._is_lost or self._contact >= since, _LOOK_SECONDS)
-            if self._is_lost or self._contact < since:
-                self._lose_store()
-                raise self._lost_store()
+    def __init__(self, mesh: Mesh, quorum: Quorum) -> None:
+        self._mesh, self.quorum, self.token = mesh, quorum, mesh.token
+        #: The collectives that this process has completed, and the boundaries between steps that it has reached.
+        self.done = self.boundary = 0
+        self.meetings: list[int] = []
+        self.is_meeting = False
+        #: Those of the view in which this process has become a member.
+        self.first_members: Members = {}
+        #: Whom the meeting at the latest boundary has chosen to let in.
+        self.joiners: Members = {}
+        #: The notices of those within reach that may work with this process, and why the others may not.
+        self.near: dict[str, Notice] = {self.token: mesh.own}
+        self.strangers: dict[str, str] = {}
+        #: Whether too few are within reach for the run to go on.
+        self.lacks_quorum = False
+        #: Once this process is out: why, unless it was merely out of reach.
+        self.fault: str | None = None
+        self.on_install: Callable[[View], None] = lambda _: None
+        #: When `step` has something to do even if no notice changes.
+        self.wakes_at = float("inf")
+        self._lost_since: dict[str, float] = {}
+        self._has_founders_since: float | None = None
+        self._proposed_at = -float("inf")
 
     @property
-    def may_be_replaced(self) -> bool:
-        """Whether the others may have gone on without this process. They cannot if it saw the store die."""
-        return self.token in self.gone or self._was_out_of_touch
+    def role(self) -> str:
+        return self._mesh.own.role
 
-    def check_contact(self) -> None:
-        self.catch_up(self.silence / 2)
+    @property
+    def view(self) -> View:
+        view = self._mesh.own.view
+        assert view is not None
+        return view
 
-    def have_all_read(self) -> bool:
-        """Whether every member has the result of the poll that this one read last."""
-        others = set(self.latest.values()) - {self.token}
-        return self._is_lost or all(self.beats.get(token, [""])[-1] == self._last_read for token in others)
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a member has promised, and waits for the view."""
+        return self._mesh.own.promise.ballot > self.view.ballot
 
-    def stop(self, has_finished: bool = False) -> None:
-        self._has_finished, self._is_stopped = has_finished, True
-        self._wake.set()
-        self.join(1)
+    def with_role(self, role: str) -> dict[str, Notice]:
+        return {token: each for token, each in self.near.items() if each.role == role}
 
-    def _lost_store(self) -> PeerError:
-        return PeerError(
-            f"Rank {self.rank} ends, because the job's store died or cannot be reached. It runs on rank 0 unless "
-            "you start it apart, with `litflock store`."
+    def applicants(self) -> dict[str, Notice]:
+        """One life of each name that asks to be let in, unless a member has that name."""
+        taken = set(self.view.members.values())
+        asking = {token: each for token, each in self.with_role(OUTSIDE).items() if each.offer is not None}
+        return _one_of_each(each for each in asking.values() if each.name not in taken and self.quorum.admits)
+
+    def leave(self, fault: str | None = None) -> None:
+        self.fault = fault
+        self._mesh.announce(role=OUT, proposal=None, offer=None, may_found=False, facts=None)
+
+    def step(self, now: float) -> None:
+        self.wakes_at = float("inf")
+        self._look()
+        self._follow_views()
+        if self.role != OUT:
+            self._promise()
+            self._look()
+            proposal = self._lead(now) if self.role == MEMBER else self._found(now)
+            self._mesh.announce(proposal=proposal)
+
+    def _look(self) -> None:
+        mesh = self._mesh
+        reached = {token: mesh.notices[token] for token in mesh.paths()}
+        reached = {token: each for token, each in reached.items() if each.role != OUT or token == self.token}
+        self.strangers = strangers(reached, [token for token, each in reached.items() if each.role == MEMBER])
+        self.near = {token: each for token, each in reached.items() if token not in self.strangers}
+
+    # As a voter
+
+    def _follow_views(self) -> None:
+        mesh = self._mesh
+        for each in (mesh.notices[token] for token in mesh.paths()):
+            own, view = mesh.own, each.view
+            if view is None or own.role == OUT or each.card not in own.knows:
+                continue
+            is_same_run = own.view is not None and view.run == own.view.run
+            is_later = own.view is None or view.ballot > own.view.ballot
+            if self.token in view.members:
+                if view.ballot == own.promise.ballot and (is_later or own.role == OUTSIDE):
+                    self._install(view)
+            elif own.role == MEMBER:
+                if is_later and (is_same_run or each.role == MEMBER):
+                    self.leave(view.left_out.get(self.token))
+            elif is_later if is_same_run else each.role == MEMBER and not self._has_members_of(own.view):
+                # An outsider remembers the view, so that its vote cannot serve a group that has been dropped.
+                pending = own.promise.pending if is_same_run and own.promise.ballot > view.ballot else []
+                mesh.announce(view=view, promise=replace(own.promise, pending=pending))
+
+    def _has_members_of(self, view: View | None) -> bool:
+        return any(view and each.view and each.view.run == view.run for each in self.with_role(MEMBER).values())
+
+    def _install(self, view: View) -> None:
+        if self.role == OUTSIDE:
+            self.done, self.boundary, self.first_members = view.done, view.admitted, view.members
+        self.meetings = [each for each in view.meetings if each >= self.boundary]
+        promise = Promise(ballot=view.ballot)
+        self._mesh.announce(role=MEMBER, view=view, promise=promise, proposal=None, offer=None, may_found=False)
+        self.on_install(view)
+
+    def _promise(self) -> None:
+        asking = [each.proposal for each in self.near.values() if each.proposal and self.token in each.proposal.voters]
+        if asking:
+            self._vote_for(max(asking, key=lambda each: each.ballot))
+
+    def _vote_for(self, proposal: Proposal) -> None:
+        before, names = self._mesh.own.promise, list(proposal.members.values())
+        if proposal.ballot > before.ballot:
+            promise = Promise(
+                ballot=proposal.ballot,
+                done=self.done if self.role == MEMBER else None,
+                boundary=self.boundary,
+                meetings=[each for each in self.meetings if each >= self.boundary],
+                pending=before.pending if names in before.pending else [*before.pending, names],
+            )
+            self._mesh.announce(promise=promise)
+
+    # As the proposer
+
+    def _found(self, now: float) -> Proposal | None:
+        quorum = self.quorum
+        ready = _one_of_each(each for each in self.near.values() if each.may_found and each.name in quorum.nodes)
+        count = quorum.count(each.name for each in ready.values())
+        if self.with_role(MEMBER) or count < quorum.least_to_start:
+            self._has_founders_since = None
+            return None
+        self._has_founders_since = self._has_founders_since or now
+        is_early = now < self._has_founders_since + quorum.straggler_seconds and count < quorum.count(quorum.nodes)
+        if is_early or next(iter(ready), None) != self.token:
+            return None
+        proposal = self._propose({token: each.name for token, each in ready.items()}, list(ready), now)
+        if not self._is_accepted(proposal):
+            return proposal
+        assert proposal is not None
+        members, hubs = proposal.members, self._hubs(proposal.members)
+        self._install(
+            View(run=uuid.uuid4().hex, ballot=proposal.ballot, members=members, hubs=hubs, needed=quorum.least)
+        )
+        return None
+
+    def _lead(self, now: float) -> Proposal | None:
+        own = self._mesh.own
+        views = (each.view for each in self.near.values() if each.view and each.view.run == self.view.run)
+        base = max(views, key=lambda view: view.ballot, default=self.view)
+        if self._is_within_grace(base, now):
+            return own.proposal
+        staying = {token: self.near[token] for token in base.members if token in self.near}
+        left_out = {token: self.strangers[token] for token in base.members if token in self.strangers}
+        left_out |= (guilty := condemned(staying))
+        if self.token in guilty:
+            self.leave(guilty[self.token])
+            return None
+        members = {token: base.members[token] for token in staying if token not in left_out}
+        is_admitting = bool(self.joiners) and self.boundary > base.admitted
+        members |= {token: name for token, name in self.joiners.items() if is_admitting and token in self.near}
+        is_whole = base.members.keys() <= members.keys()
+        needed = min(base.needed, self.quorum.least) if is_whole else self.quorum.least
+        voters = self._voters(members, needed, base)
+        self.lacks_quorum = voters is None
+        leader = next((token for token in members if self.near[token].role == MEMBER), None)
+        if voters is None or leader != self.token or (is_whole and not is_admitting and not self._has_cause(base)):
+            return None
+        proposal = self._propose(members, voters, now)
+        if not self._is_accepted(proposal):
+            return proposal
+        assert proposal is not None
+        admitted = self.boundary if is_admitting else base.admitted
+        self._install(self._view_from(proposal, replace(base, admitted=admitted, needed=needed, left_out=left_out)))
+        return None
+
+    def _is_within_grace(self, base: View, now: float) -> bool:
+        mesh = self._mesh
+        lost = [token for token in base.members if token not in mesh.paths()]
+        self._lost_since = {token: self._lost_since.get(token, now) for token in lost}
+        for token, since in self._lost_since.items():
+            last = mesh.notices.get(token)
+            if last and last.role != OUT and token not in mesh.refused:
+                end = since + min(GRACE_SECONDS + 2 * last.dialling_seconds, MOST_GRACE_SECONDS)
+                self.wakes_at = min(self.wakes_at, end) if end > now else self.wakes_at
+        return self.wakes_at < float("inf")
+
+    def _voters(self, members: Members, needed: int, base: View) -> list[str] | None:
+        """A new life votes in the place of its old one, which it proves to be over."""
+        roles = (WITNESS, OUTSIDE) if self.quorum.admits else (WITNESS,)
+        outsiders = [token for token, each in self.near.items() if each.role in roles and token not in members]
+        for voters in list(members), [*members, *outsiders]:
+            notices = [self.near[token] for token in voters]
+            pending = [group for each in notices for group in self._pending_of(each, base)]
+            if members and self.quorum.allows({n.name for n in notices}, needed, [[*base.members.values()], *pending]):
+                return voters
+        return None
+
+    @staticmethod
+    def _pending_of(notice: Notice, base: View) -> list[list[str]]:
+        is_current = notice.view is not None and notice.view.run == base.run and notice.promise.ballot > base.ballot
+        return [group for group in notice.promise.pending if group] if is_current else []
+
+    def _has_cause(self, base: View) -> bool:
+        """Whether the same members need another view."""
+        notices = [self.near[token] for token in base.members]
+        is_asked = any(each.wish == base.ballot or each.promise.ballot > base.ballot for each in notices)
+        has_meeting = self.is_meeting or any(each > self.boundary for each in self.meetings)
+        return is_asked or (base.is_trial and self.done > base.done) or (not has_meeting and bool(self.applicants()))
+
+    def _propose(self, members: Members, voters: list[str], now: float) -> Proposal | None:
+        current = self._mesh.own.proposal
+        highest = max(
+            max(each.promise.ballot, each.view.ballot if each.view else (0, "")) for each in self.near.values()
+        )
+        if current and (current.members, current.voters, current.ballot) == (members, voters, highest):
+            return current
+        if highest[1] != self.token and now < self._proposed_at + _SECONDS_BETWEEN_RIVALS:
+            self.wakes_at = self._proposed_at + _SECONDS_BETWEEN_RIVALS
+            return None
+        self._proposed_at = now
+        proposal = Proposal(ballot=(highest[0] + 1, self.token), members=members, voters=voters)
+        self._vote_for(proposal)
+        return proposal
+
+    def _is_accepted(self, proposal: Proposal | None) -> bool:
+        notices = self._mesh.notices
+        return proposal is not None and all(notices[t].promise.ballot == proposal.ballot for t in proposal.voters)
+
+    def _view_from(self, proposal: Proposal, base: View) -> View:
+        """A collective needs every member's part, so no member is more than one behind another."""
+        notices = {token: self._mesh.notices[token] for token in proposal.members}
+        promises = {token: each.promise for token, each in notices.items() if each.promise.done is not None}
+        holder = max(promises, key=lambda token: promises[token].done or 0)
+        done, boundaries = promises[holder].done or 0, [each.boundary for each in promises.values()]
+        meetings = {at for each in promises.values() for at in each.meetings if at >= min(boundaries)}
+        disputes = [
+            (token, accused)
+            for token, each in notices.items()
+            for accused, (count, _) in each.complaints.items()
+            if count == base.ballot[0] and accused in notices
+        ]
+        judges = [token for token in notices if all(token not in pair for pair in disputes)] if disputes else []
+        return replace(
+            base,
+            ballot=proposal.ballot,
+            members=proposal.members,
+            hubs=judges[:1] or self._hubs(proposal.members),
+            is_trial=bool(judges),
+            done=done,
+            holder=holder,
+            behind=[token for token, each in promises.items() if each.done != done],
+            meetings=sorted({*meetings, max(boundaries) + 1}),
         )
 
-    # In this thread
-
-    def run(self) -> None:
-        last_beat = time.monotonic()
-        try:
-            while not self._is_stopped:
-                self._wake.clear()
-                began = time.monotonic()
-                if (elapsed := began - last_beat) > _BEAT_SECONDS:
-                    # A long gap means that this process or the store stood still, which is nobody else's silence.
-                    self._listen(min(elapsed, 2 * _BEAT_SECONDS))
-                    last_beat = began
-                self._update_members()
-                for poll in list(self._polls):
-                    self._advance(poll)
-                with self.changed:
-                    self._contact = began
-                    self._looked.notify_all()
-                waited = min((time.monotonic() - poll.opened for poll in list(self._polls)), default=float("inf"))
-                self._wake.wait(min(_LOOK_SECONDS, max(_QUICKEST_LOOK_SECONDS, waited / 10)))
-            self._send_beat(self.store)
-            if self._has_finished:
-                self.store.set(f"{_FINISHED}/{self.rank}", "")
-                self.store.set(_FINISHED, "")
-        except RuntimeError:
-            self._lose_store()
-
-    def _lose_store(self) -> None:
-        with self.changed:
-            if not self._is_lost:
-                self._is_lost, self._was_out_of_touch = True, time.monotonic() - self._contact > self.silence / 2
-            self.changed.notify_all()
-
-    def _find_job(self, size: int, deadline: float) -> tuple[str, dist.Store, Members]:
-        """Form the job with the others, or find it running. The store may still hold one that has ended."""
-        whole = self._jobs
-        while True:
-            number = whole.compare_set("job", "", "0").decode()
-            store, hellos = dist.PrefixStore(number, whole), [f"hello/{rank}" for rank in range(size)]
-            self._send_beat(store)
-            store.set(f"hello/{self.rank}", self.token)
-            while not store.check([_MEMBERS]):
-                if store.check(hellos):
-                    tokens = [token.decode() for token in store.multi_get(hellos)]
-                    store.compare_set(_MEMBERS, "", _encoded(dict(enumerate(tokens)), set()))
-                elif time.monotonic() > deadline:
-                    missing = [rank for rank, key in enumerate(hellos) if not store.check([key])]
-                    raise PeerError(f"Rank {self.rank} ends, because the ranks {missing} did not start in time.")
-                time.sleep(_LOOK_SECONDS / 5)
-            members, _ = _decoded(store.get(_MEMBERS))
-            # A rank that has seen this job finish can only have come for the next one.
-            if store.check([f"{_FINISHED}/{self.rank}"]):
-                store.set(_NEXT_JOB, "")
-            if self.token in members.values() or self._is_alive(store, members):
-                return number, store, members
-            if store.check([_FINISHED]) and not store.check([_NEXT_JOB]):
-                store.set(f"{_FINISHED}/{self.rank}", "")
-                raise MissedTheEndError
-            whole.compare_set("job", number, str(int(number) + 1))
-
-    def _is_alive(self, store: dist.Store, members: Members) -> bool:
-        keys = [f"beat/{token}" for token in members.values()]
-        before, deadline = store.multi_get(keys), time.monotonic() + self.silence
-        while (is_quiet := store.multi_get(keys) == before) and time.monotonic() < deadline:
-            time.sleep(_LOOK_SECONDS)
-        return not is_quiet
-
-    def _send_beat(self, store: dist.Store) -> None:
-        self._beat += 1
-        store.set(f"beat/{self.token}", json.dumps([self._beat, self.is_waiting, self._last_read]))
-
-    def _listen(self, elapsed: float) -> None:
-        self._send_beat(self.store)
-        if self._jobs.get("job").decode() != self._job:
-            # All members were silent, this one too, and a new job has taken the store.
-            self.accuse(self.token)
-        tokens = list(self.latest.values())
-        beats = dict(zip(tokens, map(json.loads, self.store.multi_get([f"beat/{t}" for t in tokens])), strict=True))
-        with self.changed:
-            quiet = [token for token in tokens if beats[token] == self.beats.get(token)]
-            self._quiet_for = {token: self._quiet_for.get(token, 0) + elapsed for token in quiet}
-            self._accused.update(token for token, seconds in self._quiet_for.items() if seconds > self.silence)
-            self.beats, forgotten, self._forgotten = beats, self._forgotten, []
-            self.changed.notify_all()
-        for key in forgotten:
-            self.store.delete_key(key)
-
-    def _update_members(self) -> None:
-        stored = self.store.get(_MEMBERS)
-        while True:
-            members, gone = _decoded(stored)
-            with self.changed:
-                accused = set(self._accused)
-            if self.token in members.values():
-                # Only a member may accuse, so of two that accuse each other, one stays.
-                self._wants_in = False
-                wanted = {rank: token for rank, token in members.items() if token not in accused}
-            else:
-                may_enter = self._wants_in and self.rank not in members and self.token not in gone
-                wanted = {**members, self.rank: self.token} if may_enter else members
-            if wanted == members:
-                break
-            gone |= set(members.values()) - set(wanted.values())
-            stored = self.store.compare_set(_MEMBERS, stored.decode(), _encoded(wanted, gone))
-        with self.changed:
-            is_new, self.latest, self.gone = (members, gone) != (self.latest, self.gone), members, gone
-            self.on_look()
-            if is_new:
-                self.changed.notify_all()
-        self.after_look()
-
-    def _advance(self, poll: Poll) -> None:
-        store = self.store
-        if poll.voters and not poll.has_voted:
-            store.set(f"{poll.key}/{self.token}", json.dumps(poll.vote))
-            poll.has_voted = True
-        voters = [token for token in poll.voters if token not in self.gone]
-        keys = [f"{poll.key}/{token}" for token in voters]
-        if store.check([poll.key]):
-            result = store.get(poll.key)
-        elif self.token in voters and store.check(keys):
-            votes = dict(zip(voters, map(json.loads, store.multi_get(keys)), strict=True))
-            result = store.compare_set(poll.key, "", json.dumps(poll.decide(votes)))
-        else:
-            return
-        with self.changed:
-            poll.result = json.loads(result)
-            if poll.key.startswith("collective"):
-                self._last_read = poll.key
-            self._polls.remove(poll)
-            self.changed.notify_all()
+    def _hubs(self, members: Members) -> list[str]:
+        """Those that listen, with the best linked first. One that few can reach is of no use."""
+        links = {token: len(members.keys() & self.near[token].links.values()) for token in members}
+        listening = [token for token in members if self.near[token].listens] or list(members)[:1]
+        most = max(links[token] for token in listening)
+        return sorted((token for token in listening if 2 * links[token] >= most), key=lambda token: -links[token])
 
 
-def _encoded(members: Members, gone: set[str]) -> str:
-    return json.dumps([list(members.items()), sorted(gone)])
-
-
-def _decoded(stored: bytes) -> tuple[Members, set[str]]:
-    members, gone = json.loads(stored)
-    return dict(members), set(gone)
+def _one_of_each(notices: Iterable[Notice]) -> dict[str, Notice]:
+    by_name = {each.name: each for each in sorted(notices, key=lambda each: (each.order, each.name, each.token))}
+    return {each.token: each for each in by_name.values()}

@@ -72,7 +72,7 @@ def killed_and_back(folder, rule, victim):
 def test_a_killed_host_comes_back_and_one_with_another_model_is_refused(rule, victim, tmp_path):
     codes, logs, results, steps = run_alone(killed_and_back, tmp_path, rule, victim)
     assert codes == [0] * HOSTS, "\n".join(logs)
-    assert "cannot join the job at this address, because it differs in the model's" in logs[victim]
+    assert all(f"Rank {victim} differs in the model's" in logs[rank] for rank in (victim, 3))
     assert logs[3].count(f"because rank {victim} (node {victim}) died") == 1
     assert all(result == results[0] for result in results) and results[0]["accuracy"] > 0.9
     (absence,) = results[0]["absences"]
@@ -84,14 +84,14 @@ def test_a_killed_host_comes_back_and_one_with_another_model_is_refused(rule, vi
 def left_alone(folder, victim, **strategy):
     with closing(Job(folder, strategy, epochs=3, pace=0)) as job:
         start_all(job, victim)
-        return *finish(job), job.result_of(0)
+        return *finish(job), job.result_of(2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("graph", ["ring", None])
-def test_a_checkpoint_written_while_a_host_was_away_resumes_with_all(graph, tmp_path):
-    codes, logs, result = run_alone(lambda: left_alone(tmp_path, 3, algorithm="auto", graph=graph))
-    assert codes == [0, 0, 0, -9], "\n".join(logs)
+@pytest.mark.parametrize(("graph", "victim"), [("ring", 3), (None, 0)])
+def test_a_checkpoint_written_while_a_host_was_away_resumes_with_all(graph, victim, tmp_path):
+    codes, logs, result = run_alone(lambda: left_alone(tmp_path, victim, algorithm="auto", graph=graph))
+    assert codes == [-9 * (rank == victim) for rank in range(HOSTS)], "\n".join(logs)
     assert result["absences"][0]["to_step"] is None
     strategy = {"nodes": HOSTS, "algorithm": "auto", "graph": graph, "on_failure": "continue"}
     trainer = gossip(Blobs(), blobs(), ckpt_path=tmp_path / "last.ckpt", strategy=strategy, max_epochs=8)
@@ -102,7 +102,7 @@ def test_a_checkpoint_written_while_a_host_was_away_resumes_with_all(graph, tmp_
     ("victim", "strategy", "message"),
     [
         (1, {"min_nodes": 4}, "That leaves 3 of 4 nodes"),
-        (0, {}, "store died or cannot be reached"),
+        (0, {"min_nodes": 4}, "rank 0 (node 0) died"),
         (1, {"on_failure": "stop", "max_staleness": 3}, "rank 1 (node 1) died"),
     ],
 )
