@@ -25,7 +25,9 @@ COMMANDS = {
     "plan": "Plan a device count per layer for burst-parallel training",
     "pool": "Run queued training jobs on warm workers",
     "report": "Show or compare runs on one HTML page",
-    "store": "Keep a gossip job's list of living hosts, so that any host may be lost",
+    "keygen": "Make a site's key and card, for training across organisations",
+    "ping": "Show which sites of a roster answer, and how fast",
+    "store": "Be the place where a gossip job's hosts meet, if they do not know each other's addresses",
 }
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from litflock import __version__
 from litflock.reports.comparisons import comparison_figures
 from litflock.reports.runs import Group
-from litflock.reports.tables import absences_table, runs_table, summary_table
+from litflock.reports.tables import absences_table, runs_table, sites_table, summary_table
 from litflock.runs.costs import CostConfig
 from litflock.runs.figures import run_figures
 
@@ -35,6 +35,7 @@ def render_page(groups: Sequence[Group], title: str, costs: CostConfig) -> str:
         summary=summary_table(groups, costs),
         comparisons=_embedded(comparison_figures(groups)),
         runs=runs_table(groups, costs),
+        sites=sites_table(runs),
         absences=absences_table(runs),
         details=[
             {

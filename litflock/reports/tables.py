@@ -49,11 +49,27 @@ def runs_table(groups: Sequence[Group], costs: CostConfig) -> tuple[list[str], l
 
 def absences_table(runs: Sequence[FinishedRun]) -> tuple[list[str], list[list[str]]]:
     rows = [
-        [run.name, ", ".join(map(str, each["nodes"])), str(each["from_step"]), str(each["to_step"] or "the end")]
+        [run.name, _named(run, each["nodes"]), str(each["from_step"]), str(each["to_step"] or "the end")]
         for run in runs
         for each in (run.results.get("absences") or [])[:MAX_ABSENCES]
     ]
     return ["Run", "Nodes", "From step", "Until step"], rows
+
+
+def sites_table(runs: Sequence[FinishedRun]) -> tuple[list[str], list[list[str]]]:
+    """A row for each run at a site of a roster."""
+    rows = []
+    for run, site in ((run, site) for run in runs if (site := run.results.get("site"))):
+        away = {node for each in run.results["absences"] if each["to_step"] is None for node in each["nodes"]}
+        present = _named(run, [node for node in range(len(run.results["node_names"])) if node not in away])
+        sent = _BYTES[0](sum(site["bytes_by_tag"].values()))
+        rows.append([run.name, site["name"], present, sent, f"{site['link_seconds']:,.1f} s"])
+    return ["Run", "Site", "Present at the end", "Sent", "Time on links"], rows
+
+
+def _named(run: FinishedRun, nodes: Sequence[int]) -> str:
+    names = run.results.get("node_names")
+    return ", ".join(str(names[node] if names else node) for node in nodes)
 
 
 def csv_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:

@@ -34,6 +34,7 @@ class RunConfig(Config):
     optimization: parts.OptimizerConfig = part(parts.OptimizerConfig, "Optimization")
     gossip: parts.GossipConfig = part(parts.GossipConfig, "Gossip", needs="strategy=gossip")
     resilience: parts.FaultConfig = part(parts.FaultConfig, "Hosts that die, return or lag", needs="strategy=gossip")
+    site: parts.SiteConfig = part(parts.SiteConfig, "A site of a roster", needs="strategy=gossip", affects="nothing")
     costs: CostConfig = part(CostConfig, "Modelled time, and the cost of an accuracy", affects="nothing")
     tracking: TrackingConfig = tracking_part()
     energy: EnergyConfig = part(EnergyConfig, "Energy and unequal devices", affects="cost")
@@ -71,7 +72,11 @@ class RunConfig(Config):
     @property
     def outlives_hosts(self) -> bool:
         """Whether the job goes on without a lost host. Its processes then share no process group."""
-        return self.job.strategy == "gossip" and self.resilience.on_failure == "continue"
+        return self.job.strategy == "gossip" and self.resilience.on_failure == "continue" and not self.is_site
+
+    @property
+    def is_site(self) -> bool:
+        return self.job.strategy == "gossip" and self.site.roster is not None
 
     @property
     def is_one_of_several_jobs(self) -> bool:
@@ -80,7 +85,7 @@ class RunConfig(Config):
 
     @property
     def may_continue(self) -> bool:
-        return self.job.resume or (self.is_one_of_several_jobs and not self.job.overwrite)
+        return self.job.resume or ((self.is_one_of_several_jobs or self.is_site) and not self.job.overwrite)
 
     @property
     def is_pooled_baseline(self) -> bool:
@@ -117,7 +122,7 @@ class RunConfig(Config):
 
     def gossip_choices(self) -> list[str]:
         """The flags that were given of those that ask for gossip, and do not merely tune it."""
-        given = self.split.settings() | self.gossip.settings()
+        given = self.split.settings() | self.gossip.settings() | self.site.settings()
         return [name for name, value in given.items() if value is not None and self.flags()[name].default is None]
 
     def check_processes(self, processes: int) -> None:
@@ -126,7 +131,7 @@ class RunConfig(Config):
             raise UsageError(
                 f"--strategy single runs in one process, not {processes}. Use --strategy ddp or --devices 1."
             )
-        if strategy == "gossip" and nodes is not None and processes > nodes:
+        if strategy == "gossip" and nodes is not None and processes > nodes and not self.is_site:
             raise UsageError(
                 f"{processes} processes are more than the {nodes} nodes. Lower --devices or raise --nodes."
             )

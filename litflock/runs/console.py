@@ -17,7 +17,7 @@ from litflock.config.secrets import without_secrets
 from litflock.outputs.terminal import new_table, warn
 from litflock.runs.config import RunConfig
 from litflock.runs.costs import CostConfig, scored
-from litflock.runs.gossip import uses_graph
+from litflock.runs.gossip import site_name, uses_graph
 from litflock.runs.history import History
 
 REFRESH_SECONDS = 0.25
@@ -56,9 +56,12 @@ def closing_table(results: Mapping[str, Any]) -> Table:
     if results["consensus_accuracy"] is not None:
         model = " of the average model" if results["node_accuracy"] else ""
         table.add_row(f"{split} accuracy{model}", f"{results['consensus_accuracy']:.2%}")
-    if sent := results["bytes_sent"]:
+    if (sent := results["bytes_sent"]) and "site" not in results:
         spread = f"{decimal(min(sent))} to {decimal(max(sent))}"
         table.add_row("Sent per node", decimal(round(statistics.fmean(sent))), spread)
+    if site := results.get("site"):
+        table.add_row(f"All that {site['name']} has sent", decimal(sum(site["bytes_by_tag"].values())))
+        table.add_row("Time on links, and waiting for others", f"{site['link_seconds']:,.1f} s")
     if results["bytes_sent_by_server"]:
         table.add_row("Sent by the server", decimal(results["bytes_sent_by_server"]))
     for row in _cost_rows(results):
@@ -91,7 +94,12 @@ class TrainingProgress(Callback):
     def __init__(self, console: Console, config: RunConfig, history: History) -> None:
         self.console, self.config, self.history = console, config, history
         bar = config.job.trainer.get("enable_progress_bar") is not False
-        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+        )
         self._bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
         self._has_bar = bar and console.is_terminal and not console.quiet
         self._task = self._bar.add_task("")
@@ -132,7 +140,11 @@ class TrainingProgress(Callback):
         self._bar.live.stop()
 
     def _show(self, trainer: Trainer, doing: str) -> None:
-        description = f"Epoch {trainer.current_epoch + 1}, {doing}"
+        description, shown = f"Epoch {trainer.current_epoch + 1}, {doing}", trainer.progress_bar_metrics
+        if self.config.is_site and "sites" in shown:
+            description += (
+                f", sites {shown['sites']}, {shown['MB_sent']:,.1f} MB sent, {shown['link_s']:,.0f} s on links"
+            )
         self._bar.update(self._task, description=description, completed=trainer.global_step, refresh=True)
 
 
@@ -145,9 +157,10 @@ def _headline(config: RunConfig, trainer: Trainer) -> str:
     strategy: Any = trainer.strategy
     if config.job.strategy == "gossip":
         skew = "" if config.split.alpha is None else f", α = {config.split.alpha:g}"
-        graph = f", {graph_name} (spectral gap {strategy.topology.spectral_gap:.3g})"
+        graph = f", {graph_name or strategy.topology.name} (spectral gap {strategy.topology.spectral_gap:.3g})"
         rounds = f" every {config.gossip.local_steps} steps" if config.gossip.local_steps != 1 else ""
-        line += f": {config.split.nodes} nodes, {rule}{rounds}{graph * uses_graph(strategy)}{skew}"
+        who = f"{site_name(config)} of {strategy.nodes} sites" if config.is_site else f"{config.split.nodes} nodes"
+        line += f": {who}, {rule}{rounds}{graph * uses_graph(strategy)}{skew}"
     elif config.is_pooled_baseline:
         line += f": the pooled data, at the global batch of {config.split.nodes} nodes"
     return f"{line}."
@@ -164,6 +177,9 @@ def _epoch_line(record: Mapping[str, Any], epochs: int | None) -> str:
         parts.append(f"nodes {statistics.fmean(nodes):.2%} ({min(nodes):.2%} to {max(nodes):.2%})")
     if record["consensus_accuracy"] is not None:
         parts.append(f"{'average model' if nodes else 'accuracy'} {record['consensus_accuracy']:.2%}")
+    if "sites/present" in metrics:
+        sent, seconds = decimal(int(metrics["sites/bytes_sent"])), metrics["sites/link_seconds"]
+        parts.append(f"{metrics['sites/present']:.0f} sites, {sent} sent, {seconds:.1f} s on links")
     return "  ".join(parts)
 
 

@@ -36,7 +36,7 @@ def with_run_defaults(config: RunConfig) -> RunConfig:
         rule = algorithm_entry(config.gossip.algorithm or DEFAULT_RULE)
         usual |= {"algorithm": DEFAULT_RULE, "local_steps": rule.local_steps}
         # To auto, no graph means that every link may be used.
-        usual["graph"] = None if rule.rule is Auto else "ring"
+        usual["graph"] = None if rule.rule is Auto or config.is_site else "ring"
         if config.split.nodes:  # A graph that is wrong or too large is refused before any data is read.
             build_topology(config.gossip.graph or "ring", config.split.nodes)
     named_network(arch)

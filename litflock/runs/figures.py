@@ -34,6 +34,9 @@ def whole_numbers() -> MaxNLocator:
     return MaxNLocator(integer=True, min_n_ticks=1)
 
 
+_MOST_NAMED_NODES = 20
+
+
 def run_figures(results: Mapping[str, Any]) -> dict[str, Figure]:
     """The figures that this run has the data for, by name."""
     figures = {}
@@ -46,11 +49,15 @@ def run_figures(results: Mapping[str, Any]) -> dict[str, Figure]:
     if results.get("graph") and results["graph"]["links"]:
         figures["graph"] = graph_figure(results["graph"])
     if results.get("absences"):
-        figures["absences"] = absences_figure(results["absences"], results["graph"]["nodes"], results["steps"])
+        figures["absences"] = absences_figure(
+            results["absences"], results["graph"]["nodes"], results["steps"], results.get("node_names")
+        )
     return figures
 
 
-def absences_figure(absences: Sequence[Mapping[str, Any]], nodes: int, steps: int) -> Figure:
+def absences_figure(
+    absences: Sequence[Mapping[str, Any]], nodes: int, steps: int, names: Sequence[str] | None = None
+) -> Figure:
     figure, axes = new_axes("When nodes were away", "Step", "Node")
     for absence in absences:
         end = steps if absence["to_step"] is None else absence["to_step"]
@@ -58,6 +65,8 @@ def absences_figure(absences: Sequence[Mapping[str, Any]], nodes: int, steps: in
     axes.set(xlim=(0, steps), ylim=(nodes - 0.5, -0.5))
     axes.xaxis.set_major_locator(whole_numbers())
     axes.yaxis.set_major_locator(whole_numbers())
+    if names and len(names) == nodes <= _MOST_NAMED_NODES:
+        axes.set_yticks(range(nodes), names, parse_math=False)
     return figure
 
 

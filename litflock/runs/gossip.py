@@ -17,6 +17,8 @@ from litflock.runs.history import ACCURACY_KEYS, History, first_of
 from litflock.strategies.gossip.algorithms import algorithm_entry, build_algorithm
 from litflock.strategies.gossip.algorithms.federated.topologies import RandomPairs, Unlinked
 from litflock.strategies.gossip.graphs import GRAPHS, Topology
+from litflock.strategies.gossip.net.roster.cards import read_key
+from litflock.strategies.gossip.net.roster.folder import Roster
 
 #: A denser graph is recorded without its links.
 MAX_RECORDED_LINKS = 10_000
@@ -25,6 +27,13 @@ MAX_RECORDED_LINKS = 10_000
 def split_among_nodes(config: RunConfig, data: LightningDataModule, processes: int) -> tuple[Any, RunConfig]:
     """Give each node its shard. Also returns the settings with the number of nodes and the partition settled."""
     split = config.split
+    if config.is_site and config.site.key is None:
+        raise UsageError("A site of a roster needs its key. Pass --key, the NAME.key that `litflock keygen` wrote.")
+    if config.is_site and not (split.partition or split.alpha or split.nodes):
+        return data, config
+    if config.is_site:
+        # A drill on one machine, in which each site takes one part of the same data.
+        config = config.with_defaults(nodes=len(Roster(str(config.site.roster), str(config.site.key)).cards))
     wants_partition = split.partition or split.alpha or isinstance(data, ImageDataModule)
     own_nodes = None if wants_partition else own_node_count(data)
     if config.gossip.split_evaluation and own_nodes:
@@ -59,14 +68,19 @@ def build_strategy(config: RunConfig) -> Any:
     if (scaling := arguments.pop("scaling")) is not None:
         options["scaling"] = scaling
     graph, rule = arguments.pop("graph"), build_algorithm(name, **options)
-    return GossipStrategy(nodes, graph, rule, timeout=timedelta(seconds=config.job.timeout), **arguments)
+    arguments |= config.site.settings() | {"timeout": timedelta(seconds=config.job.timeout)}
+    return GossipStrategy(None if config.is_site else nodes, graph, rule, **arguments)
 
 
 def nodes_at_a_time(config: RunConfig, processes: int) -> float:
     """How many nodes a process computes in one step, on average."""
-    if config.job.strategy != "gossip":
+    if config.job.strategy != "gossip" or config.is_site:
         return 1.0
     return max(1.0, round((config.split.nodes or 1) * config.gossip.participation) / processes)
+
+
+def site_name(config: RunConfig) -> str:
+    return read_key(str(config.site.key)).card.name
 
 
 def uses_graph(strategy: Any) -> bool:
@@ -81,13 +95,19 @@ def results(
     """Called on every rank after `fit`."""
     strategy: Any = trainer.strategy
     before = history.latest.get("node_accuracy")
+    site = config.is_site and {
+        "name": site_name(config),
+        "bytes_by_tag": strategy.bytes_by_tag,
+        "link_seconds": strategy.link_seconds,
+    }
     return {
+        **({"site": site} if site else {}),
         "node_accuracy": before,
         "node_accuracy_final": _evaluate(trainer, module, data) if before and config.gossip.final_rounds else before,
         "bytes_sent": list(strategy.bytes_sent),
         "bytes_sent_final": list(strategy.bytes_sent_final),
         "bytes_sent_by_server": strategy.bytes_sent_by_server or None,
-        "node_names": _names(data, strategy.nodes),
+        "node_names": strategy.site_names or _names(data, strategy.nodes),
         "absences": strategy.absences,
         "fused": strategy.fused,
         "algorithm_settings": strategy.algorithm.settings(),

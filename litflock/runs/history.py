@@ -32,6 +32,9 @@ class History(Callback, StrategyListener):
     `nodes_at_a_time` is how many nodes a process computes in a step, and so turns its time into that of one node.
     """
 
+    #: It has a site's own scores and times.
+    state_stays_at_site = True
+
     def __init__(self, nodes_at_a_time: float = 1.0) -> None:
         self.nodes_at_a_time = nodes_at_a_time
         self.epochs: list[dict[str, Any]] = []
@@ -69,7 +72,7 @@ class History(Callback, StrategyListener):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._communication = Stopwatch(on_gpu=trainer.strategy.root_device.type == "cuda")
-        if trainer.world_size > 1 or hasattr(trainer.strategy, "events"):
+        if (trainer.world_size > 1 or hasattr(trainer.strategy, "events")) and self not in events_of(trainer).listeners:
             events_of(trainer).listeners.append(self)
         self._prepare_epoch(trainer)
 
@@ -98,7 +101,9 @@ class History(Callback, StrategyListener):
             nodes = first_of(strategy.node_metrics, ACCURACY_KEYS)  # type: ignore[attr-defined]
             accuracies = {"node_accuracy": nodes, "consensus_accuracy": first_of(metrics, _CONSENSUS_KEYS)}
             # Nodes that were not scored have none, and `map_nodes` would need the memory for all of them.
-            by_class = [None] if None in (nodes or ()) else strategy.map_nodes(_class_accuracy)
+            # And a site's score for each class would tell the others which classes it has.
+            is_withheld = None in (nodes or ()) or strategy.site_names  # type: ignore[attr-defined]
+            by_class = [None] if is_withheld else strategy.map_nodes(_class_accuracy)
         else:
             accuracies = {"node_accuracy": None, "consensus_accuracy": first_of(metrics, ACCURACY_KEYS)}
             by_class = [_class_accuracy(pl_module)]

@@ -160,12 +160,23 @@ class FaultConfig(Config):
     on_failure: str = flag(
         "stop", "Whether the other hosts go on when one is lost.", choices=("stop", "continue"), affects="cost"
     )
-    min_nodes: int | None = flag(None, "Stop once fewer nodes than this are left.", low=1, affects="cost")
+    min_nodes: int | None = flag(
+        None, "Stop, or under --roster wait, while fewer nodes are there.", low=1, affects="cost"
+    )
     store: str | None = flag(
         None,
-        "HOST:PORT of a `litflock store`, so that rank 0 may be lost too.",
+        "HOST:PORT of a `litflock store`, at which the hosts meet in place of rank 0.",
         affects="nothing",
         needs="on_failure=continue",
     )
     max_staleness: int = flag(0, "Mix with a neighbour's latest message while it is at most so many rounds old.", low=0)
     faults: str | None = flag(None, "Simulate absences and delays, as in away=0.01,away_steps=50.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteConfig(Config):
+    """The arguments of `GossipStrategy` for one site among several organisations."""
+
+    roster: str | None = flag(None, "The folder of all sites' cards. --dataset is then this site's own data.")
+    key: str | None = flag(None, "This site's key, from `litflock keygen`.")
+    listen: str | None = flag(None, "HOST:PORT at which to listen, where that is not the card's port.")

@@ -115,7 +115,7 @@ class ConnectedStrategy(PortableDDPStrategy):
             inside = GroupEnd(self.global_rank, np.arange(self.world_size), self.root_device)
         if self._module.trainer.state.fn == "predict":
             return inside
-        return SiteEnd(site, options.presence.graph_may_change, timeout, inside)
+        return SiteEnd(site, options.presence.graph_may_change, timeout, inside, self._module.trainer.state.fn == "fit")
 
     @property
     @override

@@ -115,23 +115,27 @@ class SiteRejoining(Rejoining):
         internals.after_each_epoch(self._run.trainer, self.agree_on_stopping, stack)
 
     def agree_on_stopping(self) -> None:
-        """After a validation or an epoch."""
-        trainer = self._run.trainer
-        wishes = self._channel.all_gather("control", self._wants_to_stop or trainer.should_stop)
+        """Around a validation and an epoch's end, and once a meeting has shown that some site wants to."""
+        trainer, channel = self._run.trainer, self._channel
+        wish = any(channel.inside.all_gather("control", self._wants_to_stop or trainer.should_stop))
+        wishes, intervals = zip(*channel.all_gather("control", (wish, trainer.check_val_every_n_epoch)), strict=True)
         trainer.should_stop = self._all_stop = any(wishes)
         self._wants_to_stop = False
+        if self._all_stop and None not in intervals:
+            # A callback may have asked for a last validation.
+            trainer.check_val_every_n_epoch = min(intervals)
 
     def _end_batch(self, batch_index: int, stops: bool = False) -> None:
         trainer = self._run.trainer
         self._wants_to_stop |= trainer.should_stop and not self._all_stop
         self._all_stop &= trainer.should_stop
-        # A site's devices must ask alike.
-        if self._channel.replicas > 1:
-            self._wants_to_stop = any(self._channel.inside.all_gather("control", self._wants_to_stop))
-        super()._end_batch(batch_index, self._wants_to_stop)
-        if self._meeting is not None and self._meeting.stops:
-            self._all_stop, self._wants_to_stop = True, False
         trainer.should_stop = self._all_stop
+        # A site's devices must ask alike.
+        self._wants_to_stop = any(self._channel.inside.all_gather("control", self._wants_to_stop))
+        super()._end_batch(batch_index, self._wants_to_stop)
+        is_unquiet = not (_is_quiet_moment(trainer, batch_index) or internals.is_accumulating(trainer))
+        if is_unquiet or (self._meeting is not None and self._meeting.stops):
+            self.agree_on_stopping()
 
     def _let_in(self, meeting: Meeting) -> None:
         channel, outcome = self._channel, self._run.outcome

@@ -40,6 +40,7 @@ class GradientAllReduce(Algorithm):
         self._nodes = run.topology.nodes
         self._site_weights = self._weights_for(run)
         self._own_weights: Tensor | None = None
+        self._message: Tensor | None = None
         return super().setup(run)
 
     def node_weights(self) -> tuple[float, ...] | None:
@@ -84,6 +85,8 @@ class GradientAllReduce(Algorithm):
             weights = torch.tensor(self._site_weights or [1.0] * self._nodes, dtype=wide_dtype(step.x))
             self._own_weights = weights.to(step.x.device)[step.links.nodes].unsqueeze(1)
         weights = self._own_weights
+        if len(weights) == 1:
+            return self._mean_of_own(step, weights[0], [rows[0] for rows in tables])
         if stands_for_all := len(tables[0]) < len(weights):
             weights = weights.sum(0, keepdim=True)
         is_weighted = self._site_weights or stands_for_all
@@ -91,6 +94,18 @@ class GradientAllReduce(Algorithm):
         message = torch.cat([*sums, weights.sum(0)]).unsqueeze(0)
         *means, weight = step.links.average(message).split([*map(len, sums), 1])
         return [each.div_(weight) for each in means]
+
+    def _mean_of_own(self, step: Step, weight: Tensor, rows: list[Tensor]) -> list[Tensor]:
+        """A real site keeps its message from step to step, since fresh memory of a model's size is slow to get."""
+        sizes = [*map(len, rows), 1]
+        if self._message is None or len(self._message) != sum(sizes):
+            self._message = weight.new_empty(sum(sizes))
+        *parts, total = self._message.split(sizes)
+        for part, row in zip(parts, rows, strict=True):
+            torch.mul(row, weight, out=part)
+        total.copy_(weight)
+        step.links.add_up(self._message)
+        return [part.div_(total) for part in parts]
 
     def _are_apart(self, step: Step) -> bool:
         """Judged by the variance over the nodes of the sum of their weights."""

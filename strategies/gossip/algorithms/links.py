@@ -103,6 +103,9 @@ class Links(Protocol):
     def average(self, values: Tensor) -> Tensor:
         """The exact mean over all N nodes, as [M], at the cost of a ring all-reduce."""
 
+    def add_up(self, row: Tensor) -> Tensor:
+        """For a process that holds one node: the sum of [M] over the nodes that are there, in place."""
+
     def send_slices(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
         """Whatever the graph, send column j of the bytes [k, n, B] to node `among[j]`. Merging gives [k, n, B]."""
 

@@ -143,6 +143,11 @@ class GraphLinks(Links):
             total = self._channel.add_up("exchange", torch.cat([total, total.new_full([1], len(values))]))
             return (total[:-1] / total[-1]).to(values.dtype)
 
+    def add_up(self, row: Tensor) -> Tensor:
+        with self._events.communicating():
+            self.count_sum(row.nbytes)
+            return self.sums.add_up("exchange", row)
+
     def count_sum(self, size: int) -> None:
         """Count a sum of this many bytes over all nodes, along the graph or else as a ring all-reduce would send it."""
         self._summed_bytes += size

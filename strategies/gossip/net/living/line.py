@@ -158,8 +158,8 @@ class Line:
     def object_to(self, difference: str) -> None:
         self.member.object_to(difference)
 
-    def need_quorum(self, is_needed: bool) -> None:
-        self.member.membership.quorum.is_waived = not is_needed
+    def waive_quorum(self) -> None:
+        self.member.membership.quorum.is_waived = True
 
     def settle(self, has_finished: bool = False) -> None:
         self.member.settle(has_finished)

@@ -262,7 +262,6 @@ class Member:
         """Another run of the same members follows, to which what they agreed on before does not apply."""
         with self.changed:
             self.facts, self.membership.is_meeting = {}, False
-            self.mesh.announce(missed=[], farewell=None)
 
     def close(self, farewell: str | None = None) -> None:
         with self.changed:

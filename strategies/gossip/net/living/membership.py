@@ -155,7 +155,8 @@ class Membership:
         quorum = self.quorum
         ready = _one_of_each(each for each in self.near.values() if each.may_found and each.name in quorum.nodes)
         count = quorum.count(each.name for each in ready.values())
-        if self.with_role(MEMBER) or count < quorum.least_to_start:
+        is_running = any(not each.missed for each in self.with_role(MEMBER).values())
+        if is_running or count < quorum.least_to_start:
             self._has_founders_since = None
             return None
         self._has_founders_since = self._has_founders_since or now

@@ -43,11 +43,17 @@ class SiteEnd(LivingEnd):
     Args:
         inside: The channel between the site's own processes, which all hold its node.
         admits: Whether the run goes on without some sites, and lets others in.
+        trains: Whether the run is a `fit`. An evaluation after one is among those that have finished it.
     """
 
-    def __init__(self, options: SiteOptions, admits: bool, timeout: timedelta, inside: Channel) -> None:
+    def __init__(self, options: SiteOptions, admits: bool, timeout: timedelta, inside: Channel, trains: bool) -> None:
         roster = Roster(options.roster, options.key)
         key = os.getpid(), roster.own.fingerprint
+        #: Whether this process's last run has ended early.
+        self.has_dropped_out = key in _sites and _sites[key].is_closed
+        if trains and key in _sites:
+            # Each fit is founded anew, so that it waits for those that the last one has lost.
+            _leave(_sites[key], os.getpid())
         if key not in _sites or _sites[key].is_closed:
             line = speaking_for(inside, lambda: open_line(roster, options, admits, timeout.total_seconds()))
             try:
@@ -83,13 +89,12 @@ class SiteEnd(LivingEnd):
     def stamp(self) -> list[Any] | None:
         return self._line.stamp() if self.is_admitted else None
 
-    def prepare(self, largest_message: int, is_training: bool) -> None:
+    def prepare(self, largest_message: int, is_training: bool = True) -> None:
         self._line.allow(largest_message)
-        self._line.need_quorum(is_training or not self.standing.has_trained)
 
     def finish_training(self) -> None:
         self.standing.has_trained = True
-        self._line.need_quorum(False)
+        self._line.waive_quorum()
 
     @override
     def close(self) -> None:
@@ -229,3 +234,4 @@ def _leave(standing: Standing, process: int) -> None:
     if process == os.getpid() and not standing.is_closed:
         standing.line.settle(standing.has_trained)
         standing.line.close()
+        standing.is_closed = True

@@ -41,7 +41,8 @@ class Roster:
         before = self.cards
         try:
             if (state := self._look()) != self._state:
-                self._state, self._found = state, self._read(self._found)
+                self._state = state
+                self._found = self._read(self._found)
         except UsageError as error:
             self._warn(f"{error} Until then the roster stays as it was.")
         self._sort_out()

@@ -1,0 +1,1 @@
+"""Sites of a roster as processes on loopback: their speed, their memory, and what faults do to them."""

@@ -1,0 +1,9 @@
+"""`litflock ping`."""
+
+from litflock.config.parser import read_config
+from litflock.launching.sites import PingConfig, ping
+
+
+def main(argv: list[str]) -> None:
+    if not ping(read_config(PingConfig, "ping", argv)):
+        raise SystemExit(1)
