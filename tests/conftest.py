@@ -4,6 +4,8 @@ import signal
 # Set before torch loads: tests run side by side, and never reach a network.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["LITFLOCK_OFFLINE"] = "1"
+for variable in ("grpc_proxy", "https_proxy", "http_proxy"):
+    os.environ.pop(variable, None)
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -15,7 +15,6 @@ from litflock.strategies.gossip.net.roster.cards import write_site
 
 #: In the order of their nodes.
 NAMES = ("arendal", "bergen", "oslo", "stavanger", "tromso")
-PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 
 
 def make_sites(count, listeners=1, root="."):
@@ -47,7 +46,7 @@ def run_sites(work, count, *args, listeners=1):
 
 def _as_site(work, root, args):
     me = int(os.environ["RANK"])
-    for name in (*TORCHRUN, *PROXY_VARIABLES):
+    for name in TORCHRUN:
         os.environ.pop(name, None)
     os.chdir(root / NAMES[me])
     return work(me, *args)

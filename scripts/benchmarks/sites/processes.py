@@ -94,4 +94,5 @@ def _run(folder: Path, work: Callable[..., Any], args: Sequence[Any]) -> None:
     os.dup2(log, 1), os.dup2(log, 2)
     sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
     keep_to_one_thread()
+    os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112
     Path("result.json").write_text(json.dumps(work(folder.name, *args)))

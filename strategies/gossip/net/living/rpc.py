@@ -97,9 +97,7 @@ def dial(address: str, roster: Roster | None, card: Card | None, silence: float)
     _ports["far"].add(int(address.rpartition(":")[2]))
     if roster is None or card is None:
         return grpc.insecure_channel(f"dns:///{address}", [*options, ("grpc.enable_http_proxy", 0)])
-    if is_loopback(address):
-        options.append(("grpc.enable_http_proxy", 0))
-    elif proxy := _proxy():
+    if proxy := _proxy():
         with suppress(ValueError):
             _ports["far"].add(urlsplit(proxy).port or 443)
     credentials = grpc.ssl_channel_credentials(card.pem, roster.key.pem, roster.key.card.pem)
@@ -108,17 +106,17 @@ def dial(address: str, roster: Roster | None, card: Card | None, silence: float)
     )
 
 
-def is_loopback(address: str) -> bool:
+def _is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host)._is_loopback
     except ValueError:
         return host == "localhost"
 
 
 def place_to_listen(address: str) -> str:
     """The port of an address on all of this machine's networks, unless it is meant for this machine alone."""
-    return address if is_loopback(address) else f"[::]:{address.rpartition(':')[2]}"
+    return address if _is_loopback(address) else f"[::]:{address.rpartition(':')[2]}"
 
 
 def explained(error: Any, address: str, name: str, own_name: str) -> str:
