@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from litflock.strategies.gossip.algorithms.auto.brake import brakable
+from litflock.strategies.gossip.algorithms.auto.brake import brakable, rank_for
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE, KNOWN
 from litflock.strategies.gossip.algorithms.base import Setup, without_drop_out
 from litflock.strategies.gossip.graphs import Topology
@@ -54,6 +54,8 @@ class Choice:
     damping: float
     #: The exchanges between two looks at how the weight matrices move, or None where none is braked.
     brake_window: int | None = None
+    #: The most directions of one matrix that are braked.
+    brake_rank: int = 1
     #: The exchanges that news needs to reach every node.
     period: int
     second_moment: bool
@@ -90,6 +92,7 @@ def choose(run: Setup, options: Options, rule: str | None = None) -> Choice:
         gain=1 + delay * options.gain,
         damping=delay * run.local_steps if options.damping and kind else 0.0,
         brake_window=_brake_window(run, delay) if options.brake and options.gain and delay else None,
+        brake_rank=rank_for(run.matrices, run.parameters),
         period=period,
         second_moment=options.second_moment and kind in ADAPTIVE,
         batch_norm=options.batch_norm and is_many and (bool(run.batch_norms) or run.has_untracked_batch_norm),

@@ -55,7 +55,7 @@ class Auto(Options, Algorithm):
         rule: What carries the models: "relay", "dsgd" or "push-sum". By default it follows from the graph.
         gain: Lengthen each step by as much as relaying's delay shortens it.
         damping: Adapt the momentum to that delay.
-        brake: Shorten the steps along the direction of each weight matrix in which that delay makes the model swing.
+        brake: Shorten the steps along the directions of each weight matrix in which that delay makes the model swing.
         second_moment: Have Adam and its kin divide by the size of the nodes' mean gradient.
         batch_norm: Normalize by the statistics of a reference batch that all nodes hold.
         clipping: Clip by the size of the nodes' mean gradient.
@@ -150,7 +150,8 @@ class Auto(Options, Algorithm):
         if chosen.brake_window:
             # One lagging host makes the model swing, though it adds little to the mean delay that the gain follows.
             worst_gain = chosen.gain + run.max_staleness
-            self._brake = Brake(brakable(run.matrices, run.parameters), means, chosen.brake_window, worst_gain)
+            matrices = brakable(run.matrices, run.parameters)
+            self._brake = Brake(matrices, means, chosen.brake_window, worst_gain, chosen.brake_rank)
         self.uses_reference_batch = chosen.batch_norm
         self.clips_gradients = chosen.clipping
         self._local_steps = run.local_steps

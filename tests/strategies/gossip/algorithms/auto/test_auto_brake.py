@@ -1,5 +1,6 @@
 """Least squares on inputs with a large mean: one direction is sharp, and the optimum has a closed form."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -13,7 +14,8 @@ from rule_fixtures import weights_of
 from torch import nn, optim
 from torch.utils.data import TensorDataset
 
-from litflock.strategies.gossip.algorithms.auto.brake import brakable
+from litflock.strategies.gossip.algorithms.auto import brake
+from litflock.strategies.gossip.algorithms.auto.brake import brakable, rank_for
 from litflock.strategies.gossip.algorithms.local import WeightMatrix
 
 NODES, BATCH, WIDTH = 12, 8, 12
@@ -61,6 +63,28 @@ def test_it_is_sized_for_the_latest_message_that_is_allowed():
     data, lags = sites(200)[:4], {"max_staleness": 8, "faults": "late=0.2,late_steps=8"}
     target = pooled_loss(fit_pooled(model(0.2), data, BATCH), data)
     assert node_losses(fit(model(0.2), data, "auto", BATCH, lags), model(0.2), data).max() < 1.1 * target
+
+
+@pytest.mark.slow
+def test_with_several_directions_it_stands_three_sharp_ones(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    draw = partial(torch.randn, generator=generator, dtype=torch.float64)
+    sharp = torch.linalg.qr(draw(32, 3)).Q.T
+    inputs = 0.5 * draw(NODES, BATCH, 32) + 3 * draw(NODES, 1, 3) @ sharp
+    targets = inputs @ draw(32, 32) + draw(NODES, 1, 32)
+    data = [TensorDataset(x.repeat(120, 1), y.repeat(120, 1)) for x, y in zip(inputs, targets, strict=True)]
+    torch.manual_seed(0)
+    module = Model(nn.Linear(32, 32, bias=False).double(), model(0.15).make_optimizer, half_square)
+
+    def loss(rank):
+        run = fit(copy.deepcopy(module), data, batch=BATCH)
+        assert run.algorithm.choice.brake_rank == rank
+        return node_losses(run, module, data).max()
+
+    with_one = loss(1)
+    monkeypatch.setattr(brake, "_SHALLOW", 0)
+    target = pooled_loss(fit_pooled(copy.deepcopy(module), data, BATCH), data)
+    assert loss(7) < 1.1 * target and with_one > 10 * target
 
 
 def test_weight_decay_has_its_pooled_optimum():
@@ -142,4 +166,6 @@ def test_the_directions_are_an_eighth_of_the_model_at_most_and_tall_matrices_alw
     parameters = sum(rows * columns for rows, columns in shapes)
     chosen = brakable(matrices, parameters)
     assert 8 * sum(each.columns + 1 for each in chosen) <= parameters
+    rank = rank_for(matrices, parameters)
+    assert 4 * sum(min(rank, each.columns // 4) * (each.columns + 1) for each in chosen) <= parameters
     assert {each for each in matrices if each.rows >= 9 and each.columns >= 8} <= set(chosen)
