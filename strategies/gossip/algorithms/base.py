@@ -244,6 +244,10 @@ class Algorithm(ABC):
         """After `setup`, how much each node counts in the average model. None where they count equally."""
         return None
 
+    def batch_multiple(self, node: int) -> int:
+        """After `setup`, how many times the batch size this node draws, where the strategy makes the batches."""
+        return 1
+
     def start(self, step: Step) -> None:  # noqa: B027
         """Fill `step.state` before the first step, when all nodes are equal. Not called on a resume."""
 

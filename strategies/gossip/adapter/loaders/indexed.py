@@ -35,8 +35,12 @@ _ENOUGH_DRAWS = 16
 
 
 class IndexedLoader(NodeLoader):
+    #: Whether the rule may give a node larger batches. A real site chooses its own batch size.
+    _may_enlarge = False
+
     def _count_steps(self) -> int:
         loader = self.original
+        self._may_enlarge = self._shards is not None
         self._prepare_reading()
         self._share = self._longest_shard() if self._shards is not None else -(-self._count_draws() // self._nodes)
         if self._own_batches:
@@ -114,9 +118,10 @@ class IndexedLoader(NodeLoader):
                 [(node, private.seed(node, "batch", f"{epoch}/{step}"), batches(node)[step]) for node in trainees(step)]
                 for step in range(start, len(self))
             ]
-        order, size = cache(lambda node: self._order(node, epoch)), self.original.batch_size
+        order = cache(lambda node: self._order(node, epoch))
 
         def part(node: int, step: int) -> tuple[int, int, Any]:
+            size = 1 if self._own_batches else self.original.batch_size * self._multiple(node)
             indices = order(node)[step] if self._own_batches else order(node)[step * size : (step + 1) * size]
             return node, self._readers.seed(node, "batch", f"{epoch}/{step}"), indices
 
@@ -129,12 +134,16 @@ class IndexedLoader(NodeLoader):
             assert self._drawn is not None
             drawn = self._drawn[1]
             return [drawn[index % len(drawn)] for index in range(node, self._share * self._nodes, self._nodes)]
-        size = len(self._shards[node])
+        size, share = len(self._shards[node]), self._share * self._multiple(node)
         if isinstance(self._sampler, SequentialSampler):
-            return (np.arange(epoch * self._share, (epoch + 1) * self._share) % size).tolist()
+            return (np.arange(epoch * share, (epoch + 1) * share) % size).tolist()
         generator = torch.Generator().manual_seed(self._readers.seed(node, "order", epoch))
-        laps = [torch.randperm(size, generator=generator) for _ in range(-(-self._share // size))]
-        return torch.cat(laps)[: self._share].tolist()
+        laps = [torch.randperm(size, generator=generator) for _ in range(-(-share // size))]
+        return torch.cat(laps)[:share].tolist()
+
+    def _multiple(self, node: int) -> int:
+        algorithm = self._readers.trainer.strategy.algorithm  # type: ignore[attr-defined]
+        return algorithm.batch_multiple(node) if self._may_enlarge else 1
 
     def sampling_rate(self, node: int) -> float | None:
         if type(self._sampler).__module__ == "opacus.utils.uniform_sampler":

@@ -175,6 +175,9 @@ class Auto(Options, Algorithm):
     def node_weights(self) -> tuple[float, ...] | None:
         return tuple(self.choice.site_weights) if self.choice.site_weights else None
 
+    def batch_multiple(self, node: int) -> int:
+        return self._shared.batch_multiple(node) if self._shared else 1
+
     def start(self, step: Step) -> None:
         step.shared.clear()
         for part in (self._carrier, self._optimizer, self._brake):

@@ -1,5 +1,6 @@
 """`auto` where it shares the gradient, so that nothing needs correcting."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -10,6 +11,9 @@ from litflock.strategies.gossip.algorithms.auto.decision import Decision
 from litflock.strategies.gossip.algorithms.base import Setup
 from litflock.strategies.gossip.algorithms.gradient_all_reduce import GradientAllReduce
 from litflock.strategies.gossip.graphs.sum_trees import SumTrees, all_links
+
+#: By how much a batch of the usual size may outweigh the mean site's.
+_HEAVIEST_BATCH = 4
 
 
 class SharedGradient(GradientAllReduce):
@@ -42,6 +46,11 @@ class SharedGradient(GradientAllReduce):
         reference = {"reference_batch": True} if self.uses_reference_batch and self.choice.batch_norm else {}
         return {"site_weights": self._counts_samples, "choice": stored or asdict(self.choice), **reference}
 
+    def batch_multiple(self, node: int) -> int:
+        """One batch that outweighs all others would make the gradient about as noisy as it is by itself."""
+        weights = self.choice.site_weights
+        return math.ceil(weights[node] / _HEAVIEST_BATCH) if weights and not self._run.is_private else 1
+
     def announcement(self) -> str | None:
         graph, size = self._run.topology, self._run.parameters * self._run.value_bytes
         if (nodes := graph.nodes) == 1:
@@ -56,10 +65,13 @@ class SharedGradient(GradientAllReduce):
         batch_norm = "Each BatchNorm layer adds two small sums."
         if self.uses_reference_batch:
             batch_norm = "BatchNorm takes its statistics from a reference batch, which needs no sums."
+        most = max(map(self.batch_multiple, range(len(self.choice.site_weights or [1]))))
+        larger = f"The largest needs {most} times the batch size, and draws that if the data is split by node."
         parts = [
             f"A step's sum takes {hops} hops, in which a node sends up to {decimal(most_bytes)}.",
             *[batch_norm] * self.choice.batch_norm,
             *["Sites count by their samples."] * bool(self.choice.site_weights),
+            *[larger] * (most > 1),
         ]
         return " ".join(parts)
 

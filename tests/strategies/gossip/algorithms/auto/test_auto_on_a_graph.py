@@ -56,6 +56,17 @@ def test_it_relays_within_the_measured_sizes(sizes, rule):
     assert trainer.strategy.algorithm.choice.rule == rule
 
 
+def test_a_site_that_outweighs_the_others_draws_larger_batches():
+    class NotesSizes(Classifier):
+        def on_train_batch_start(self, batch, index):
+            self.sizes = [*getattr(self, "sizes", ()), len(batch[0])]
+
+    # The first has 4.5 times the mean number of samples.
+    sites = skewed_sites([9 * BATCH] + [BATCH] * 7)
+    strategy = fit_shared(NotesSizes(mlp), sites, max_epochs=1).strategy
+    assert strategy.map_nodes(lambda module: module.sizes) == [[2 * BATCH] * 9] + [[BATCH] * 9] * 7
+
+
 def test_lenet_relays():
     sites = [torch.utils.data.TensorDataset(torch.randn(BATCH, 1, 28, 28), torch.arange(BATCH))] * 4
     assert (
