@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all test-gpu test-projects setup
+.PHONY: demo test test-all test-gpu test-projects test-lightning setup
 
 # Further flags of `litflock train` go in FLAGS, as in: make demo FLAGS="--epochs 10"
 demo: $(INSTALLED)
@@ -23,6 +23,10 @@ test-gpu: $(INSTALLED)
 test-projects: $(INSTALLED)
 	$(VENV)/bin/python -m pip install -q --no-deps --upgrade --target $(VENV)/projects -r tests/third_party/requirements.txt
 	PYTHONPATH=$(VENV)/projects $(VENV)/bin/python -m pytest tests/third_party/projects.py
+
+# Runs parts of Lightning's own tests under gossip. ARCHIVE is its repository's source, at the installed version.
+test-lightning: $(INSTALLED)
+	$(VENV)/bin/python tests/lightning_suite/run.py "$(ARCHIVE)" $(FLAGS)
 
 setup: $(INSTALLED)
 

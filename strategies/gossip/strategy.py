@@ -3,7 +3,7 @@
 import atexit
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -24,7 +24,7 @@ from litflock.common.events import StrategyEvents
 from litflock.common.lightning import is_instance, register_strategy
 from litflock.common.options import checked_integer, option_names
 from litflock.strategies.gossip import options
-from litflock.strategies.gossip.adapter import handover, internals, refusals
+from litflock.strategies.gossip.adapter import handover, internals, personal_files, refusals
 from litflock.strategies.gossip.adapter.agreement import (
     describe_model,
     describe_training,
@@ -34,22 +34,24 @@ from litflock.strategies.gossip.adapter.agreement import (
 )
 from litflock.strategies.gossip.adapter.disks import share_a_folder
 from litflock.strategies.gossip.adapter.ending import show_average_at_the_end
+from litflock.strategies.gossip.adapter.finders import SearchingStrategy
 from litflock.strategies.gossip.adapter.hooks import install_hooks
 from litflock.strategies.gossip.adapter.loaders import Readers, evaluation_loader, is_own_set, training_loader
 from litflock.strategies.gossip.adapter.optimizer_modes import switch_modes_per_node
 from litflock.strategies.gossip.adapter.own_collectives import hide_process_groups
+from litflock.strategies.gossip.adapter.owners import layout_of
 from litflock.strategies.gossip.adapter.presence import presence_for
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
 from litflock.strategies.gossip.adapter.rejoining import Rejoining, SiteRejoining
 from litflock.strategies.gossip.adapter.resuming import share_checkpoint
 from litflock.strategies.gossip.adapter.run import Run
-from litflock.strategies.gossip.adapter.saving import SavingStrategy
 from litflock.strategies.gossip.adapter.sites import arrival
 from litflock.strategies.gossip.adapter.sites.logs import agree_on_logging
 from litflock.strategies.gossip.adapter.sites.records import for_these_sites
 from litflock.strategies.gossip.adapter.sites.returning import ReturningLauncher
 from litflock.strategies.gossip.adapter.sites.run import SiteRun, install_site
 from litflock.strategies.gossip.adapter.sites.terms import describe_site
+from litflock.strategies.gossip.adapter.special_layers import shape_lazy_layers
 from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.algorithms import ALGORITHMS, Algorithm, build_algorithm
 from litflock.strategies.gossip.errors import PeerError
@@ -62,14 +64,15 @@ from litflock.strategies.gossip.net.living.sites import SiteEnd, roster_graph
 from litflock.strategies.gossip.net.placement import place_nodes
 from litflock.strategies.gossip.net.traffic import Traffic
 from litflock.strategies.gossip.options import ExchangeOptions, Options, PresenceOptions, ProcessOptions
-from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.outcome import Outcome
+from litflock.strategies.gossip.site.personal import Pattern, Personal
 from litflock.strategies.gossip.site.records import section as saved
 from litflock.strategies.gossip.site.store import AVERAGE_NODE
 from litflock.strategies.gossip.site.streams import Position
+from litflock.strategies.gossip.site.switches import set_switches
 
 
-class GossipStrategy(SavingStrategy):
+class GossipStrategy(SearchingStrategy):
     """Trains N nodes on P processes. Each node has its own model and data, and talks only to its neighbours.
 
     >>> trainer = Trainer(strategy=GossipStrategy(nodes=16, graph="ring"), devices=1)
@@ -106,6 +109,7 @@ class GossipStrategy(SavingStrategy):
         roster: A folder with the card of every site. This process is then one site, with data and files of its own.
         key: This site's key, as `litflock keygen` wrote it.
         listen: `HOST:PORT` at which to listen, where that is not the card's port, as behind port forwarding.
+        personal: Layers that train on their own site's gradient, and never leave it: names, globs or classes.
     """
 
     strategy_name = "gossip"
@@ -140,6 +144,7 @@ class GossipStrategy(SavingStrategy):
         roster: str | os.PathLike[str] | None = None,
         key: str | os.PathLike[str] | None = None,
         listen: str | None = None,
+        personal: Iterable[Pattern] | Pattern | None = None,
     ) -> None:
         super().__init__(
             start_method=start_method or ("fork" if internals.is_interactive() else "popen"),
@@ -176,6 +181,8 @@ class GossipStrategy(SavingStrategy):
                 sharded_checkpoints=sharded_checkpoints,
             ),
         )
+        #: The user's choice, and during a run also what its checkpoint or an earlier run has kept personal.
+        self._personal = Personal.of(personal)
         self.events = StrategyEvents()
         self.outcome = Outcome()
         self._names_rule, self._names_graph = algorithm is not None, graph is not None
@@ -193,6 +200,7 @@ class GossipStrategy(SavingStrategy):
         self._rejoining: Rejoining | None = None
         self._readers: Readers | None = None
         self._patches = ExitStack()
+        self._outer_patches = ExitStack()
 
     # What users read
 
@@ -267,7 +275,10 @@ class GossipStrategy(SavingStrategy):
         return self.outcome.fused
 
     def node_state_dict(self, node: int) -> dict[str, Tensor]:
-        """One node's own weights. During a run, or where all nodes together exceed 1 GiB, every rank must call it."""
+        """One node's own weights. During a run, or where all nodes together exceed 1 GiB, every rank must call it.
+
+        Another site's come without its personal layers.
+        """
         if not (isinstance(node, int) and 0 <= node < self.nodes):
             raise UsageError(f"There is no node {node!r}. The nodes are 0 to {self.nodes - 1}.")
         if not (self._run and self._run.is_attached) and self.outcome.is_whole:
@@ -275,7 +286,9 @@ class GossipStrategy(SavingStrategy):
         run = self._latest_run()
         own = [node] if node in run.channel.held else []
         state = run.map(lambda module: {k: v.to("cpu", copy=True) for k, v in module.state_dict().items()}, own)
-        if not (found := [each for part in run.channel.all_gather("user", state) for each in part]):
+        at_home = () if self._personal.is_one_machine else run.nodes.tensors.layout.personal_aliases
+        sent = [{name: tensor for name, tensor in each.items() if name not in at_home} for each in state]
+        if not (found := [*state, *(each for part in run.channel.all_gather("user", sent) for each in part)]):
             raise PeerError(f"Node {node} has no weights to give, because its host is away.")
         return found[0]
 
@@ -324,10 +337,13 @@ class GossipStrategy(SavingStrategy):
     @override
     def setup_environment(self) -> None:
         trainer = self._module.trainer
-        if trainer.state.fn == "fit":
-            refusals.check_callbacks(trainer)
+        is_one_machine = self._options.site is None and self.num_nodes == 1
         Strategy.setup_environment(self)
         self._channel = channel = self._connect(self._options, self._given_topology())
+        self._personal = Personal(
+            self._personal.patterns, is_one_machine=is_one_machine and channel.size == self.num_processes
+        )
+        self._serve_searches(trainer)
         is_split_by_process = internals.disable_data_parallelism(trainer, self._patches)
         self._loaded = self._missing_checkpoint = None
         if channel.size > 1 and not (self._options.site and trainer.state.fn == "predict"):
@@ -353,12 +369,15 @@ class GossipStrategy(SavingStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         assert self._channel is not None and self._readers is not None
-        if self._layer_sync is not None:
-            raise UsageError("sync_batchnorm pools statistics over all nodes, which gossip never does. Turn it off.")
         refusals.check_module(trainer)
         Strategy.setup(self, trainer)
         channel, self._run = self._channel, None
         channel.open(self._options.process.timeout)
+        if trainer.state.fn != "predict":
+            shape_lazy_layers(trainer)
+        self._personal.check(self._module)
+        if self.outcome.personal and self.outcome.belongs_to(self._module):
+            self._personal = self._personal.with_names(next(iter(self.outcome.personal.values())))
         if isinstance(channel, LivingEnd):
             channel.allows_overflow = getattr(self.precision_plugin, "scaler", None) is not None
         if isinstance(channel, SiteEnd):
@@ -369,16 +388,27 @@ class GossipStrategy(SavingStrategy):
             share_checkpoint(trainer, channel, self._loaded, self._missing_checkpoint)
         section = self._take_section()
         if trainer.state.fn == "predict":
-            layout = Layout({"": self._module})
-            for name in (name for name in layout.entries if name not in layout.personal):
-                channel.copy_from_first("average", layout.entries[name].tensor.data)
-            if (readers := self._readers).channel.size > 1 and self._shares_disk and not readers.is_split_by_process:
-                internals.split_predictions(trainer, lambda loader: not is_own_set(loader, readers), self._patches)
+            self._begin_prediction(self._readers)
             return
         if trainer.state.fn == "fit":
             refusals.check_training(trainer, self.algorithm)
+        self._outer_patches = self._patches.pop_all()
+        self._begin_run(section)
+
+    def _begin_prediction(self, readers: Readers) -> None:
+        if (channel := readers.channel).size == 1:
+            return
+        layout = layout_of(readers.trainer)
+        for name in (name for name in layout.entries if name not in layout.personal):
+            channel.copy_from_first("average", layout.entries[name].tensor.data)
+        if self._shares_disk and not (readers.is_split_by_process or layout.personal_model):
+            internals.split_predictions(readers.trainer, lambda loader: not is_own_set(loader, readers), self._patches)
+
+    @override
+    def _begin_run(self, section: dict[str, Any] | None) -> None:
+        assert self._readers is not None
         self._run = run = Run(self._readers, self._options, self.outcome, self._patches)
-        if trainer.state.fn == "fit":
+        if run.trainer.state.fn == "fit":
             self._begin_fit(run, section)
         else:
             run.take_nodes(section)
@@ -475,18 +505,13 @@ class GossipStrategy(SavingStrategy):
         return self._training.training_step(batch, args)
 
     @override
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        # Lightning's own call comes after every node has run its backward pass.
-        return closure_loss if self.current_node is None else super().backward(closure_loss, optimizer, *args, **kwargs)
-
-    @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self.current_node is not None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         if not self._module.automatic_optimization:
             raise UsageError("Under gossip, step the optimizers in training_step or in a batch or epoch hook.")
         loss = closure()
-        self._training.round.update(optimizer, **kwargs)
+        self._training.round.update(optimizer, closure, **kwargs)
         return loss
 
     @override
@@ -521,6 +546,13 @@ class GossipStrategy(SavingStrategy):
             vars(self._readers.position).update(section["position"])
             self._readers.saved_states[:] = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
             internals.prepare_resume(trainer, checkpoint, self._readers.position.epoch_is_over, self._patches)
+        if section is not None and section.get("personal"):
+            self._personal = self._personal.with_names(section["personal"])
+            if not is_site:
+                assert self._channel is not None
+                path, held = self._missing_checkpoint or trainer.ckpt_path, self._channel.held
+                checkpoint = personal_files.with_own_layers(checkpoint, self._module, held, path, self.checkpoint_io)
+                section = checkpoint[saved.SECTION]
         # Otherwise the average is all that is of use.
         suits = trainer.state.fn == "fit" if is_site else section and section["identity"]["nodes"] == self.nodes
         if section is not None and trainer.state.fn != "predict" and suits:
@@ -529,7 +561,10 @@ class GossipStrategy(SavingStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._training.run.nodes.load_optimizers(checkpoint["optimizer_states"])
+        if self._fit is None:
+            super().load_optimizer_state_dict(checkpoint)
+        else:
+            self._fit.load_optimizers(checkpoint["optimizer_states"])
 
     def _take_section(self) -> dict[str, Any] | None:
         loaded, self._loaded = self._loaded, None
@@ -567,6 +602,9 @@ class GossipStrategy(SavingStrategy):
         if self._channel is not None:
             self._channel.report_failure(error)
         fit, self._fit = self._fit, None
+        if fit is not None:
+            # It must look as it did when the sites were first compared. The run then tells what has changed since.
+            set_switches(self._module, fit.run.nodes.at_start["switches"])
         return fit is not None
 
     @override
@@ -582,6 +620,7 @@ class GossipStrategy(SavingStrategy):
                 run.release(interrupted)
         finally:
             self._patches.close()
+            self._outer_patches.close()
             if self._channel is not None:
                 self._channel.close()
         super().teardown()
@@ -595,6 +634,7 @@ class GossipStrategy(SavingStrategy):
             "_rejoining": None,
             "_readers": None,
             "_patches": ExitStack(),
+            "_outer_patches": ExitStack(),
         }
 
     @property

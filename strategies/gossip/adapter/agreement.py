@@ -9,12 +9,12 @@ from lightning.pytorch import Trainer
 
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.adapter.loaders import sample_counts
+from litflock.strategies.gossip.adapter.owners import layout_of
 from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.errors import JobMismatchError
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.living.end import LivingEnd
 from litflock.strategies.gossip.net.living.member import log
-from litflock.strategies.gossip.site.layout import Layout
 
 #: The ending of a term's name that is compared only where both have it.
 OPTIONAL = " (where there are any)"
@@ -23,7 +23,7 @@ _SHOWN = 160
 
 
 def describe_model(trainer: Trainer) -> dict[str, str]:
-    layout = Layout({"": trainer.lightning_module})
+    layout = layout_of(trainer, as_named=True)
     tensors = {name: entry.tensor for name, entry in layout.entries.items() if name not in layout.personal}
     shapes = {f"the model's {name}": f"{list(each.shape)} of {each.dtype}" for name, each in tensors.items()}
     return {**shapes, "the number of the model's tensors": str(len(tensors))}

@@ -13,7 +13,7 @@ from litflock.strategies.gossip.adapter.joined_batches import NotJoinable, join
 from litflock.strategies.gossip.adapter.owners import callback_table
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.execution.bytecode import may_return_a_value, mentions_variable
-from litflock.strategies.gossip.site.attributes.copies import Snapshot
+from litflock.strategies.gossip.site.attributes.copies import Snapshot, undoer
 
 Hook = Callable[..., Any]
 
@@ -65,7 +65,8 @@ class CallbackBatchHook:
             return self._hook(*args, **kwargs)
         if not batch.batches:
             # No node of this process takes part in the round.
-            return self._hook(*args[: self._place], batch.stand_in, *args[self._place + 1 :], **kwargs)
+            stand_in = batch.stand_in  # type: ignore[attr-defined]
+            return self._hook(*args[: self._place], stand_in, *args[self._place + 1 :], **kwargs)
         if self._per_node is not None:
             self._run.nodes.attributes.spread_changes()
         if self._per_node is None or not self._reads_batch or len(self._run.channel.ranks) == 1 == len(batch.batches):
@@ -80,7 +81,7 @@ class CallbackBatchHook:
 
     def _is_edited(self, batch: NodeBatches, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Call the hook, and take that back if it changes a batch."""
-        attributes, undo = self._run.nodes.attributes, _undoer(self._callback)
+        attributes, undo = self._run.nodes.attributes, undoer(self._callback)
         for _, own in self._portions(None, batch):
             snapshot = _snapshot(own)
             self._hook(*args[:2], own, *args[3:], **kwargs)
@@ -153,17 +154,3 @@ def _snapshot(batch: Any) -> Snapshot | None:
         return Snapshot(batch, lambda _: False)
     except Exception:
         return None
-
-
-def _undoer(callback: Callback) -> Callable[[], None]:
-    """Takes back what a hook assigns to the callback, or appends to its lists."""
-    before = dict(vars(callback))
-    lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
-
-    def undo() -> None:
-        vars(callback).clear()
-        vars(callback).update(before)
-        for value, length in lengths:
-            del value[length:]
-
-    return undo

@@ -62,7 +62,7 @@ def describe_optimizer(optimizer: Optimizer, is_manual: bool = False) -> LocalOp
     return LocalOptimizer(
         name=name,
         is_sgd=isinstance(optimizer, SGD),
-        is_stock=type(optimizer) is getattr(torch.optim, name, None) and not has_hooks,
+        is_stock=type(optimizer) is getattr(torch.optim, name, None) and not has_hooks and name != "LBFGS",
         is_manual=is_manual,
         has_weight_decay=any(group.get("weight_decay") for group in groups),
         momentum_decay=max(float(group.get("betas", [group.get("momentum") or 0])[0] or 0) for group in groups),

@@ -33,3 +33,6 @@ class _EndOfTraining(PortableCallback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit.end_training()
+        run = self._fit.run
+        run.update_average_attributes()
+        run.nodes.attributes.rest_on(run.nodes.count)

@@ -4,16 +4,18 @@ A whole checkpoint also holds whatever the writer's hooks, callbacks and loaders
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter import internals
-from litflock.strategies.gossip.site.layout import Layout
+from litflock.strategies.gossip.adapter.owners import layout_of
+from litflock.strategies.gossip.site.optimizers import take_out
 from litflock.strategies.gossip.site.records.section import SECTION, for_others
 
 _PROGRESS = ("epoch", "global_step", "pytorch-lightning_version", "optimizer_states", "lr_schedulers")
@@ -30,14 +32,23 @@ _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 def parcel_for(nodes: Sequence[int], trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """For the host of these nodes. The checkpoint's gossip section, if it has one, is in the latest format."""
     parcel = {key: checkpoint[key] for key in _progress_keys(trainer) if key in checkpoint}
-    parcel["state_dict"] = {
-        name: checkpoint["state_dict"][name] for name in _tensor_names(trainer) & checkpoint["state_dict"].keys()
-    }
-    parcel["callbacks"] = _callback_states(trainer, checkpoint.get("callbacks", {}))
+    layout = layout_of(trainer)
+    at_home = {*layout.personal_aliases, *checkpoint.get(SECTION, {}).get("personal", ())}
+    names = (_tensor_names(trainer) & checkpoint["state_dict"].keys()) - at_home
+    parcel["state_dict"] = {name: checkpoint["state_dict"][name] for name in names}
+    parcel["callbacks"] = _blanked(_callback_states(trainer, checkpoint.get("callbacks", {})), at_home)
+    if layout.personal_parameters and "optimizer_states" in parcel:
+        # Where there is a section, each node's record has the state.
+        empty: dict[str, Any] = {"state": {}} if SECTION in checkpoint else {}
+        parcel["optimizer_states"] = [{**each, **empty} for each in parcel["optimizer_states"]]
+        if trainer.optimizers:
+            take_out(layout.personal_parameters.values(), trainer.optimizers, parcel["optimizer_states"])
+        else:
+            parcel["optimizer_states"] = []
     if "loops" in checkpoint:
         parcel["loops"] = {name: {**loop, "state_dict": {}} for name, loop in checkpoint["loops"].items()}
     if section := checkpoint.get(SECTION):
-        personal = Layout({"": trainer.lightning_module}).personal
+        personal = layout.personal
         needed = {*nodes, *(record.get("stand_in") for record in section["nodes"])}
         records = [
             for_others(record, personal)
@@ -71,6 +82,16 @@ def take_over(trainer: Trainer, parcel: dict[str, Any]) -> None:
             is_saver = is_instance(callback, ModelCheckpoint)
             callback.load_state_dict(_in_folder(state, callback.dirpath) if is_saver else state)  # type: ignore[attr-defined]
     internals.resume_training_from(trainer, parcel)
+
+
+def _blanked(state: Any, names: Collection[str]) -> Any:
+    """A callback may keep a copy of the model, whose personal tensors must not go along."""
+    if not (names and isinstance(state, Mapping)):
+        return state
+    return {
+        key: torch.zeros_like(each) if key in names and isinstance(each, torch.Tensor) else _blanked(each, names)
+        for key, each in state.items()
+    }
 
 
 def _progress_keys(trainer: Trainer) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import filterfalse
 from typing import Any
 
@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from litflock.common.batches import NodeBatches
 from litflock.common.lightning import PortableCallback, overrides
+from litflock.strategies.gossip.adapter import step_internals
 from litflock.strategies.gossip.adapter.batch_edits import (
     CallbackBatchHook,
     Hook,
@@ -20,15 +21,20 @@ from litflock.strategies.gossip.adapter.batch_edits import (
     takes_all_batches,
 )
 from litflock.strategies.gossip.adapter.internals import replaced
+from litflock.strategies.gossip.adapter.learner import clip_personal_layers_apart
+from litflock.strategies.gossip.adapter.once import save_the_averages_attributes, show_the_model_to
 from litflock.strategies.gossip.adapter.owners import runs_per_node
 from litflock.strategies.gossip.adapter.plain_copies import keep_copies_plain
 from litflock.strategies.gossip.adapter.privacy.install import install_privacy
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
 from litflock.strategies.gossip.adapter.run import Run
+from litflock.strategies.gossip.adapter.special_layers import make_gradients_dense, sparse_layers
+from litflock.strategies.gossip.adapter.steps import in_turn_zero_grad_hooks
+from litflock.strategies.gossip.adapter.trained import watch_optimizers
 from litflock.strategies.gossip.adapter.training import Fit
 
 _PHASES = ("epoch_start", "batch_start", "batch_end", "epoch_end")
-_TRAINING = (*(f"on_train_{phase}" for phase in _PHASES), "on_before_zero_grad")
+_TRAINING = tuple(f"on_train_{phase}" for phase in _PHASES)
 _EVALUATION = tuple(f"on_{stage}_{phase}" for stage in ("validation", "test") for phase in ("start", *_PHASES, "end"))
 #: What `on_train_batch_start` returns to end the epoch.
 _END_EPOCH = -1
@@ -43,7 +49,9 @@ def install_hooks(run: Run, fit: Fit | None, stack: ExitStack) -> None:
         stack.enter_context(replaced(owner, "log", run.logs.log))
     metrics = [each for each in module.modules() if isinstance(each, Metric)]
     run.logs.consensus.take_over_syncing(metrics, may_pool=not is_private(trainer), stack=stack)
-    keep_copies_plain(module, (module, *metrics, *callbacks), stack)
+    keep_copies_plain(module, (module, *metrics, *sparse_layers(module), *callbacks), stack)
+    if fit is not None:
+        _prepare_steps(run, stack)
 
     afterwards = {
         "on_train_batch_end": run.logs.end_step,
@@ -67,6 +75,8 @@ def install_hooks(run: Run, fit: Fit | None, stack: ExitStack) -> None:
             if overrides(callback, Callback, name):
                 stack.enter_context(replaced(callback, name, _per_node(run, name, getattr(callback, name), 2)))
     for callback in filterfalse(runs_per_node, callbacks):
+        show_the_model_to(callback, run, stack)
+        save_the_averages_attributes(callback, Callback, run, stack)
         for name in _WITH_BATCH:
             if overrides(callback, Callback, name) and not takes_all_batches(callback, name):
                 hook = getattr(callback, name)
@@ -77,6 +87,32 @@ def install_hooks(run: Run, fit: Fit | None, stack: ExitStack) -> None:
     callbacks[:0] = ours
     for callback in ours:
         stack.callback(callbacks.remove, callback)
+
+
+def _prepare_steps(run: Run, stack: ExitStack) -> None:
+    trainer, nodes = run.trainer, run.nodes
+    step_internals.skip_own_backward(trainer, stack)
+    make_gradients_dense(trainer, stack)
+    watch_optimizers(run, stack)
+    clip_personal_layers_apart(run, stack)
+    save_the_averages_attributes(trainer.lightning_module, LightningModule, run, stack)
+    # These hooks are called twice: between each node's step and its backward pass, and by Lightning after them all.
+    in_turn = in_turn_zero_grad_hooks(trainer, nodes)
+    for owner, name in in_turn:
+        stack.enter_context(replaced(owner, name, _only_if(lambda: nodes.active is not None, getattr(owner, name))))
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if overrides(callback, Callback, name := "on_before_zero_grad") and (callback, name) not in in_turn:
+            stack.enter_context(
+                replaced(callback, name, _only_if(lambda: nodes.active is None, getattr(callback, name)))
+            )
+
+
+def _only_if(is_due: Callable[[], bool], hook: Hook) -> Hook:
+    @functools.wraps(hook)
+    def when_due(*args: Any, **kwargs: Any) -> Any:
+        return hook(*args, **kwargs) if is_due() else None
+
+    return when_due
 
 
 class _EvaluationEvents(PortableCallback):
@@ -94,8 +130,7 @@ class _EvaluationEvents(PortableCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: Any = None
     ) -> None:
         # Lightning passes the number only where there are several loaders.
-        self._run.logs.loader = dataloader_idx
-        self._run.edited_batch = None
+        self._run.begin_evaluation_batch(batch, dataloader_idx)
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -138,6 +173,8 @@ class _TrainingEvents(_EvaluationEvents):
 
 def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
     evaluates, nodes = name in _EVALUATION, run.nodes
+    steps_by_hand = name in _TRAINING and not run.trainer.lightning_module.automatic_optimization
+    shows_gradient = name == "on_train_batch_end" and not steps_by_hand
 
     @functools.wraps(hook)
     def for_each_node(*args: Any, **kwargs: Any) -> Any:
@@ -147,7 +184,14 @@ def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
         if name in _WITH_BATCH:
             return with_batches(slots, args, kwargs)
         run.logs.batch = None
-        return next(iter(nodes.each(lambda _: hook(*args, **kwargs), name, slots=slots)), None)
+
+        def turn(_: int) -> None:
+            hook(*args, **kwargs)
+            if len(slots) > 1:
+                nodes.refuse_restructuring()
+
+        nodes.each(turn, name, slots=slots, with_grads=steps_by_hand)
+        return None
 
     def with_batches(slots: range, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_end = name.endswith("batch_end")
@@ -159,13 +203,14 @@ def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
         def call(slot: int, own: Any) -> Any:
             run.logs.batch = own
             before = (*args[:first_argument], run.outputs[slot]) if is_end and run.outputs else args[:at]
-            return hook(*before, own, *args[at + 1 :], **kwargs)
+            with nodes.showing_gradient() if shows_gradient else nullcontext():
+                return hook(*before, own, *args[at + 1 :], **kwargs)
 
         def turn(slot: int) -> Any:
             return lender.lend(slot, functools.partial(call, slot)) if lender else call(slot, batches[slot])
 
         present = [slot for slot in slots if batches[slot] is not None or not evaluates or batch is None]
-        results = nodes.each(turn, name, slots=present, moment=args[at + 1 :])
+        results = nodes.each(turn, name, slots=present, moment=args[at + 1 :], with_grads=steps_by_hand)
         if lender:
             run.edited_batch = lender.by_slot(len(slots))
         return _END_EPOCH if name == "on_train_batch_start" and _END_EPOCH in results else None

@@ -208,10 +208,6 @@ def defer_before_transfer(
     return hook
 
 
-def run_step_hooks_and_clip(trainer: Trainer, optimizer: Optimizer) -> None:
-    trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
-
-
 def manual_step_rewinder(trainer: Trainer) -> Callable[[], None]:
     """Under manual optimization, the call that sets `global_step` and the toggled optimizer back to what they are."""
     module = trainer.lightning_module

@@ -28,11 +28,11 @@ def join(parts: Sequence[Any], sizes: Sequence[int | None], are_results: bool = 
             raise NotJoinable
         return torch.cat(list(parts)) if isinstance(first, Tensor) else np.concatenate(parts)
     if isinstance(first, MutableMapping) and all(each.keys() == first.keys() for each in parts):
-        joined = copy.copy(first)
+        joined: Any = copy.copy(first)
         joined.update({key: inside([each[key] for each in parts]) for key in first})
         return joined
     if dataclasses.is_dataclass(first) and hasattr(first, "__dict__"):
-        joined = copy.copy(first)  # type: ignore[assignment]
+        joined = copy.copy(first)
         vars(joined).update(inside([vars(each) for each in parts]))
         return joined
     if isinstance(first, list | tuple):

@@ -4,6 +4,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.jit import ScriptModule
 
 from litflock.strategies.gossip.adapter.run import Run
+from litflock.strategies.gossip.adapter.steps import keeps_layers_apart
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.execution.lockstep.backend import Lockstep
 from litflock.strategies.gossip.site.round import Round
@@ -22,12 +23,12 @@ def lockstep_for(run: Run, round: Round, rule: Rule) -> Lockstep | None:
                 "before you script it, or use the rule 'auto:hops=1'."
             )
     variables = at_once = None
-    fuse = run.options.process.fuse
+    fuse = False if keeps_layers_apart(nodes) else run.options.process.fuse
     if len(run.channel.held) > 1:
         from litflock.strategies.gossip.simulation.fusion.at_once import StepsAtOnce
         from litflock.strategies.gossip.simulation.fusion.own_variables import VariablesByNode
 
         variables = VariablesByNode(module, nodes)
-        if run.channel.size == 1:
+        if run.channel.size == 1 and fuse is not False:
             at_once = StepsAtOnce(module, run.steps.fused)
-    return Lockstep(module, round, rule, fuse, variables, at_once, rank_zero_info)
+    return Lockstep(module, round, rule, fuse, nodes.tensors.layout, variables, at_once, rank_zero_info)

@@ -1,6 +1,6 @@
 """Which objects hold state that belongs to a node."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 
 from litflock.common.lightning import is_instance
 from litflock.strategies.gossip.adapter.internals import HPARAMS_KEY, MODULE_KEYS, OPTIMIZER_KEYS
+from litflock.strategies.gossip.adapter.special_layers import shape_quantizers
 from litflock.strategies.gossip.site.attributes.reach import class_attributes
 from litflock.strategies.gossip.site.attributes.sharing import is_marked
 from litflock.strategies.gossip.site.attributes.tables import COPY_KEYS, Table, tables_of
+from litflock.strategies.gossip.site.layout import Layout
+from litflock.strategies.gossip.site.personal import Personal
 from litflock.strategies.gossip.site.store import Owners
 
 _CALLBACK_KEYS = frozenset({*dir(Callback), "log", "log_dict", *COPY_KEYS})
@@ -28,6 +31,16 @@ def _per_node_callbacks(trainer: Trainer) -> list[Callback]:
     return [callback for callback in trainer.callbacks if runs_per_node(callback)]  # type: ignore[attr-defined]
 
 
+def personal_of(trainer: Trainer) -> Personal:
+    return trainer.strategy._personal  # type: ignore[attr-defined]
+
+
+def layout_of(trainer: Trainer, as_named: bool = False) -> Layout:
+    """The module's, with no parameter trained. `as_named` leaves out what only a checkpoint or a run made personal."""
+    personal = personal_of(trainer)
+    return Layout({"": trainer.lightning_module}, (), Personal(personal.patterns) if as_named else personal)
+
+
 def owners_of(trainer: Trainer, training: bool) -> Owners:
     steps_by_hand = training and not trainer.lightning_module.automatic_optimization
     networks = tensor_roots(trainer)
@@ -39,6 +52,8 @@ def owners_of(trainer: Trainer, training: bool) -> Owners:
         schedulers=[config.scheduler for config in trainer.lr_scheduler_configs] if steps_by_hand else None,
         loss_scale=trainer.precision_plugin,
         tables=partial(attribute_tables, trainer, training, stored),
+        personal=personal_of(trainer),
+        prepare=partial(shape_quantizers, trainer.lightning_module),
     )
 
 
@@ -60,8 +75,11 @@ def callback_table(callback: Callback) -> Table:
     return Table(live=vars(callback), name=type(callback).__name__, owner=callback, shared=_CALLBACK_KEYS)
 
 
-def attribute_tables(trainer: Trainer, training: bool, stored: dict[int, Tensor]) -> list[Table]:
+def attribute_tables(
+    trainer: Trainer, training: bool, stored: dict[int, Tensor], more: Iterable[Tensor]
+) -> list[Table]:
     """Where the search for a node's state starts. The module's own table comes first."""
+    stored.update({id(tensor): tensor for tensor in more})
     tables = []
     for prefix, network in tensor_roots(trainer).items():
         for name, layer in network.named_modules(prefix=prefix.rstrip(".")):

@@ -1,52 +1,44 @@
 """What gossip cannot do right is refused before training starts, with the reason."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BaseFinetuning, BatchSizeFinder, LearningRateFinder, ModelPruning
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.callbacks import StochasticWeightAveraging as LegacyAveraging
+from lightning.pytorch.plugins.precision import MixedPrecision
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import nn, optim
+from torch import Tensor, nn, optim
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 
-from litflock.common.lightning import is_instance
+from litflock.common.lightning import is_instance, overrides
+from litflock.strategies.gossip.adapter.owners import layout_of
+from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
 from litflock.strategies.gossip.adapter.privacy.refusals import check_privacy
 from litflock.strategies.gossip.algorithms import Algorithm
 from litflock.strategies.gossip.errors import UnsupportedError
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.optimizers import parameters_of
 
-_CALLBACKS = {
-    LegacyAveraging: "replaces the scheduler and the weights of one model. Use WeightAveraging instead",
-    BaseFinetuning: "changes which parameters are trained. Run one fit per phase instead",
-    ModelPruning: "replaces parameters during the run. Prune before or after fit instead",
-    LearningRateFinder: "rewinds one model. Run the search on a single device first",
-    BatchSizeFinder: "rewinds one model. Run the search on a single device first",
-}
 _OPTIMIZERS = {
-    optim.LBFGS: "evaluates the loss many times per step, which the nodes cannot do in lockstep. Use SGD or Adam",
-    optim.SparseAdam: "needs sparse gradients, but whole models are exchanged. Use Adam",
-    ZeroRedundancyOptimizer: "assumes that all processes hold the same weights. Use the plain optimizer",
+    ZeroRedundancyOptimizer: "splits its state over a process group of its own. Use the plain optimizer",
     PostLocalSGDOptimizer: "averages over all processes by itself. Use the plain optimizer with local_steps",
+}
+#: What serves in their place where each node has a model of its own.
+_NEED_ONE_MODEL = {
+    LegacyAveraging: "WeightAveraging",
+    ModelPruning: "pruning before or after fit",
+    optim.LBFGS: "SGD or Adam",
+    optim.SparseAdam: "Adam",
+    nn.SyncBatchNorm: "BatchNorm, with sync_batchnorm off",
 }
 
 
 def check_module(trainer: Trainer) -> None:
     module = trainer.lightning_module
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.SyncBatchNorm):
-            raise UnsupportedError(f"{name} is a SyncBatchNorm, but gossip nodes share no statistics. Use BatchNorm.")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
-            raise UnsupportedError(f"{name} has sparse gradients, but gossip exchanges whole models. Set sparse=False.")
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise UnsupportedError("The module has lazy parameters. Run one batch through it before `fit`.")
     for step in (module.training_step, module.validation_step, module.test_step):
         if step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise UnsupportedError("A step that takes dataloader_iter cannot be run per node. Let it take a batch.")
-
-
-def check_callbacks(trainer: Trainer) -> None:
-    _refuse_any(trainer.callbacks, _CALLBACKS)  # type: ignore[attr-defined]
 
 
 def check_callbacks_without_group(trainer: Trainer, may_lose_hosts: bool) -> None:
@@ -70,23 +62,63 @@ def _refuse_any(things: Iterable[object], reasons: Mapping[Any, str]) -> None:
 def check_training(trainer: Trainer, algorithm: Algorithm) -> None:
     _refuse_any(trainer.optimizers, _OPTIMIZERS)
     check_privacy(trainer)
-    module = trainer.lightning_module
-    own = {id(parameter) for parameter in module.parameters()}
-    trained = [parameter for parameter in parameters_of(trainer.optimizers) if parameter.requires_grad]
-    if not trained:
-        raise UnsupportedError("No parameter is trained. Return an optimizer from configure_optimizers.")
-    if any(id(parameter) not in own for parameter in trained):
+    personal = set(layout_of(trainer).personal_parameters.values())
+    check_parameters(trainer, [p for p in parameters_of(trainer.optimizers) if p.requires_grad and p not in personal])
+    plugin = trainer.precision_plugin
+    if getattr(plugin, "scaler", None) is not None and overrides(plugin, MixedPrecision, "optimizer_step"):
         raise UnsupportedError(
-            "An optimizer holds a tensor that is no parameter of the module. Make it an nn.Parameter."
+            f"{type(plugin).__name__} has an optimizer_step of its own and a loss scale, but gossip must undo the "
+            "scale before the nodes exchange. Use bf16-mixed, or move the code to on_before_optimizer_step."
         )
-    dtypes = {parameter.dtype for parameter in trained}
-    if len(dtypes) > 1 or trained[0].is_complex():
-        found = " and ".join(sorted(map(str, dtypes)))
-        raise UnsupportedError(
-            f"The trained parameters are {found}, but gossip needs one real dtype. Convert the module."
-        )
-    if algorithm.needs_gradients and not module.automatic_optimization:
+    if algorithm.needs_gradients and not trainer.lightning_module.automatic_optimization:
         raise UnsupportedError(
             f"The rule {algorithm.name!r} works on the gradients, which manual optimization keeps to itself. "
             "Use 'auto', 'relay', or 'dsgd' without overlap."
         )
+
+
+def check_parameters(trainer: Trainer, exchanged: Sequence[Tensor]) -> None:
+    own = set(trainer.lightning_module.parameters())
+    if not exchanged:
+        raise UnsupportedError(
+            "No parameter is trained by all nodes. Return an optimizer from configure_optimizers, and leave some of "
+            "its parameters out of `personal`."
+        )
+    if not own.issuperset(each for each in parameters_of(trainer.optimizers) if each.requires_grad):
+        raise UnsupportedError(
+            "An optimizer holds a tensor that is no parameter of the module. Make it an nn.Parameter. In mid-run, make "
+            "a new layer in a callback, since the module's own hooks would make one for each node."
+        )
+    dtypes = {parameter.dtype for parameter in exchanged}
+    if len(dtypes) > 1 or exchanged[0].is_complex():
+        found = " and ".join(sorted(map(str, dtypes)))
+        raise UnsupportedError(
+            f"The trained parameters are {found}, but gossip needs one real dtype. Convert the module."
+        )
+
+
+def check_need_of_one_model(trainer: Trainer, layout: Layout, algorithm: Algorithm) -> None:
+    """For a job of several nodes, once the rule has made its choice."""
+    module: LightningModule = trainer.lightning_module
+    if layout.personal_parameters and is_private(trainer):
+        raise UnsupportedError("Opacus clips all layers by one norm, personal ones too. Leave one of the two out.")
+    if any(isinstance(each, optim.LBFGS) for each in trainer.optimizers) and (
+        layout.personal_parameters or is_private(trainer) or not module.automatic_optimization
+    ):
+        raise UnsupportedError(
+            "LBFGS needs the loss of one model on all data, which the nodes do not have with personal layers, Opacus "
+            "or manual optimization. Leave those out, or use SGD or Adam."
+        )
+    if layout.personal_parameters:
+        reason = "treats the layers of one model alike, and personal ones differ. Leave one of the two out"
+        _refuse_any(trainer.callbacks, dict.fromkeys((LegacyAveraging, ModelPruning), reason))  # type: ignore[attr-defined]
+    if algorithm.pools_gradients:
+        return
+    syncs_batch_norm = getattr(trainer.strategy, "_layer_sync", None) is not None
+    things = (*trainer.callbacks, *trainer.optimizers, *module.modules())  # type: ignore[attr-defined]
+    for kind, instead in _NEED_ONE_MODEL.items():
+        if any(is_instance(each, kind) for each in things) or (syncs_batch_norm and kind is nn.SyncBatchNorm):
+            raise UnsupportedError(
+                f"{kind.__name__} needs one model, but under the rule {algorithm.name!r} with these options each "
+                f"node has its own. Name no rule and no graph, or use {instead}."
+            )

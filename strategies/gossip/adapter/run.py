@@ -15,13 +15,15 @@ from litflock.common.batches import NodeBatches
 from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals, upload
 from litflock.strategies.gossip.adapter.loaders import Readers
+from litflock.strategies.gossip.adapter.loaders.evaluation import SiteBatches
 from litflock.strategies.gossip.adapter.logs import NodeLogs
+from litflock.strategies.gossip.adapter.own_buffers import keep_own_buffers
 from litflock.strategies.gossip.adapter.owners import owners_of
 from litflock.strategies.gossip.adapter.steps import NodeSteps, step_runner
 from litflock.strategies.gossip.execution.backend import whole_step
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.options import Options
-from litflock.strategies.gossip.site.averaging import agree_on_shared
+from litflock.strategies.gossip.site.averaging import agree_on_shared, lend_personal
 from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.outcome import Outcome
 from litflock.strategies.gossip.site.records.section import adopt_nodes
@@ -49,12 +51,17 @@ class Run:
         per_node = options.process.log_per_node
         self.logs = self.logs_class(trainer, self.nodes, self.channel, outcome.node_metrics, per_node)
         self.logs.avoids_waits = options.presence.max_staleness > 0
-        self.steps = step_runner(trainer, self.nodes, options.process.fuse)
+        self._choose_back_ends()
+        self.nodes.on_new_layout.append(self._choose_back_ends)
+        self._is_evaluating = False
         #: What each slot's latest step returned.
         self.outputs: list[Any] = []
         #: Each slot's own evaluation batch, where a per-node hook has changed the common one.
         self.edited_batch: NodeBatches | None = None
         self.is_attached = True
+
+    def _choose_back_ends(self) -> None:
+        self.steps = step_runner(self.trainer, self.nodes, self.options.process.fuse)
 
     def take_nodes(self, section: dict[str, Any] | None, extent: Extent = "weights") -> bool:
         """Take the nodes from a checkpoint, or from the last run, or else make them equal. True if they differ."""
@@ -63,10 +70,13 @@ class Run:
         elif all(self.channel.all_gather("setup", self.outcome.belongs_to(self.trainer.lightning_module))):
             self.nodes.adopt_held(self.outcome.states_of(self.channel.held))
         else:
+            keep_own_buffers(self.nodes)
             self.nodes.start_equal()
             return False
         self.nodes.invalidate_average()
-        self.nodes.guards_edits = self.trainer.state.fn != "fit"
+        # Weights that are equal on all nodes are held once, and may then be changed like one model's.
+        tensors = self.nodes.tensors
+        self.nodes.guards_edits = self.trainer.state.fn != "fit" and tensors.differ_in(tensors.layout.frozen.values())
         self.nodes.accept_weights()
         return True
 
@@ -108,8 +118,34 @@ class Run:
             self._guests.enter_context(self.nodes.all_seated())
         self.nodes.refuse_edits()
         self.nodes.refresh_average()
-        self.nodes.attributes.spread_changes()
-        self.nodes.attributes.update_average()
+        self.update_average_attributes()
+        self._is_evaluating = True
+        self._guests.enter_context(self.nodes.evaluating())
+
+    def update_average_attributes(self) -> None:
+        """Give it what training has changed. What an evaluation changes is each slot's own."""
+        if not self._is_evaluating and self.nodes.active is None:
+            self.nodes.refuse_edits()
+            self.nodes.attributes.update_average()
+            self.nodes.attributes.mark_evaluated()
+
+    @contextmanager
+    def saving_the_average(self) -> Iterator[None]:
+        """The average model's attributes are on show inside. Its tensors stay so, for the hooks that follow."""
+        attributes, before = self.nodes.attributes, self.nodes.attributes.resting
+        self.update_average_attributes()
+        attributes.rest_on(self.nodes.count)
+        self.nodes.tensors.show(self.nodes.count)
+        try:
+            yield
+        finally:
+            attributes.rest_on(before)
+
+    def begin_evaluation_batch(self, batch: Any, loader: int | None) -> None:
+        self.logs.loader, self.edited_batch = loader, None
+        if isinstance(batch, SiteBatches):
+            lend_personal(self.nodes.tensors, batch.slot_of_average)
+            self.nodes.accept_weights()
 
     def evaluation_step(self, name: str, batch: Any, args: Sequence[Any]) -> Any:
         self.nodes.refresh_average()
@@ -131,14 +167,14 @@ class Run:
         self.logs.end_epoch()
         self.logs.consensus.end()
         self.nodes.attributes.mark_evaluated()
-        self.outputs = []
+        self.outputs, self._is_evaluating = [], False
         self._guests.close()
 
     def finish(self, whole_outcome: bool) -> None:
         """Every process calls it, unless the run was interrupted."""
         self.nodes.refresh_average()
         agree_on_shared(self.nodes.tensors, self.channel)
-        self.outcome.record(self.nodes.tensors, self.nodes.numbers[:-1], self.channel, whole_outcome)
+        self.outcome.record(self.nodes, whole_outcome)
         self.outcome.bytes_by_tag = {str(tag): size for tag, size in self.channel.sent.items()}
 
     def release(self, interrupted: bool) -> None:

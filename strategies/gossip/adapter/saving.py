@@ -11,8 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from litflock.common.checkpoints import AtomicCheckpointIO, is_remote, load_checkpoint
+from litflock.strategies.gossip.adapter import personal_files
 from litflock.strategies.gossip.adapter.collectives import ConnectedStrategy
-from litflock.strategies.gossip.adapter.sections import with_all_nodes
+from litflock.strategies.gossip.adapter.sections import extent_of, with_all_nodes
 from litflock.strategies.gossip.adapter.sites.records import on_its_own, with_own_node
 from litflock.strategies.gossip.adapter.training import Fit
 from litflock.strategies.gossip.net.living.sites import SiteEnd
@@ -43,9 +44,8 @@ class SavingStrategy(ConnectedStrategy):
             run.nodes.refuse_edits()
             with on_its_own(run) if isinstance(run.channel, SiteEnd) else nullcontext():
                 run.nodes.refresh_average()
-            # It stays on show for the callbacks' on_save_checkpoint, until `save_checkpoint`.
-            run.nodes.tensors.show(run.nodes.count)
-        state = super().lightning_module_state_dict()
+        with run.saving_the_average() if run and run.is_attached else nullcontext():
+            state = super().lightning_module_state_dict()
         return state if run is None else saved.copy_of_average(state, run.nodes)
 
     @override
@@ -60,6 +60,8 @@ class SavingStrategy(ConnectedStrategy):
     def remove_checkpoint(self, filepath: Any) -> None:
         if not self._is_unfit_to_save():
             super().remove_checkpoint(filepath)
+            if self._fit is not None:
+                personal_files.remove(self._fit.run.nodes, filepath, self.checkpoint_io)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -81,6 +83,7 @@ class SavingStrategy(ConnectedStrategy):
                 if isinstance(channel := fit.run.channel, SiteEnd):
                     checkpoint = with_own_node(checkpoint, fit, channel)
                 else:
+                    personal_files.write(fit.run.nodes, extent_of(checkpoint), filepath, self.checkpoint_io)
                     checkpoint = with_all_nodes(checkpoint, fit, folder)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 

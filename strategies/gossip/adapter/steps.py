@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from litflock.common.errors import UsageError
 from litflock.common.lightning import overrides
-from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter import internals, step_internals
 from litflock.strategies.gossip.adapter.logs import NodeLogs
+from litflock.strategies.gossip.adapter.owners import runs_per_node
 from litflock.strategies.gossip.execution.backend import Backend
 from litflock.strategies.gossip.execution.fused_forward import FusedForward
 from litflock.strategies.gossip.execution.network import Network
@@ -24,6 +25,12 @@ from litflock.strategies.gossip.execution.stacked import Stacked
 from litflock.strategies.gossip.site.nodes import Nodes
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
+_PERSONAL = "some layers are personal"
+
+
+def keeps_layers_apart(nodes: Nodes) -> bool:
+    """Whether the user has named personal layers, whose gradients only a node's own pass computes."""
+    return bool(nodes.personal.patterns or nodes.tensors.layout.personal_parameters)
 
 
 def step_runner(trainer: Trainer, nodes: Nodes, fuse: bool | None) -> StepRunner:
@@ -32,6 +39,10 @@ def step_runner(trainer: Trainer, nodes: Nodes, fuse: bool | None) -> StepRunner
     plugin = trainer.precision_plugin
     needs_turns = getattr(plugin, "scaler", None) is not None or overrides(plugin, Precision, "backward")
     network = Network(module)
+    if keeps_layers_apart(nodes):
+        if fuse:
+            raise UsageError(f"The nodes cannot be fused, because {_PERSONAL}. Use fuse='auto'.")
+        nodes.not_fused["training_step"] = _PERSONAL
     # A node alone gains only the tuned kernels, which does not pay for suspending its step.
     is_alone = fuse is None and nodes.count == 1
     if fuse is False or is_alone:
@@ -59,6 +70,7 @@ class NodeSteps:
         self.slots = range(len(batches))
         self.moment: object = None if self.is_training else (logs.loader, *args[:1])
         manual = self.is_training and not trainer.lightning_module.automatic_optimization
+        self._has_zero_grad_hooks = self.is_training and bool(in_turn_zero_grad_hooks(trainer, nodes))
         self._rewind = internals.manual_step_rewinder(trainer) if manual else None
 
     def precision(self) -> Any:
@@ -85,6 +97,8 @@ class NodeSteps:
     def backward(self, output: Any) -> Any:
         if self._rewind is not None:
             internals.check_step_output(self._trainer, output)
+        if self._has_zero_grad_hooks and step_internals.zeroes_gradients(self._trainer):
+            step_internals.run_zero_grad_hooks(self._trainer)
         if not self.is_training or self._rewind is not None or output is None:
             return output
         loss = loss_of(output)
@@ -128,6 +142,8 @@ class NodeSteps:
             return "the module uses manual optimization"
         if overrides(module, LightningModule, "backward", *_BACKWARD_HOOKS):
             return "the module has hooks around its own backward pass"
+        if self._has_zero_grad_hooks:
+            return "a hook runs between each node's step and its backward pass"
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if getattr(callback, "reads_gradients", True) and overrides(callback, Callback, *_BACKWARD_HOOKS):
                 return f"{type(callback).__name__} has hooks around each node's backward pass"
@@ -135,6 +151,16 @@ class NodeSteps:
 
     def _share_of(self, loss: Tensor) -> Tensor:
         return loss / self._trainer.accumulate_grad_batches
+
+
+def in_turn_zero_grad_hooks(trainer: Trainer, nodes: Nodes) -> list[tuple[object, str]]:
+    """Their owners and names. Where a process has many nodes, a callback that runs once does so after them all."""
+    module, name = trainer.lightning_module, "on_before_zero_grad"
+    hooks: list[tuple[object, str]] = [
+        (module, each) for each in (name, "optimizer_zero_grad") if overrides(module, LightningModule, each)
+    ]
+    callbacks = (each for each in trainer.callbacks if overrides(each, Callback, name))  # type: ignore[attr-defined]
+    return hooks + [(each, name) for each in callbacks if runs_per_node(each) or len(nodes.channel.held) == 1]
 
 
 def _with_loss(output: Any, loss: Tensor) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from litflock.common.batches import NodeBatches
 from litflock.common.events import StrategyEvents
-from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter import internals, refusals, step_internals
 from litflock.strategies.gossip.adapter.describe import describe_run
 from litflock.strategies.gossip.adapter.learner import TrainerLearner
 from litflock.strategies.gossip.adapter.lockstep import lockstep_for
 from litflock.strategies.gossip.adapter.monitoring import Monitor
+from litflock.strategies.gossip.adapter.own_buffers import keep_own_buffers
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.skew import SkewWarning
 from litflock.strategies.gossip.adapter.steps import NodeSteps, loss_of
@@ -26,6 +28,7 @@ from litflock.strategies.gossip.site.attendance import Attendance
 from litflock.strategies.gossip.site.records import section as stored
 from litflock.strategies.gossip.site.round import Round
 from litflock.strategies.gossip.site.rule import Rule
+from litflock.strategies.gossip.site.switches import set_switches
 
 
 class Fit:
@@ -47,14 +50,19 @@ class Fit:
         setup = describe_run(run, graph, names_graph, section and section["identity"]["algorithm_settings"])
         self.rule = Rule(algorithm, setup, graph, nodes, run.presence, options.exchange, events)
         algorithm = self.rule.algorithm
+        if graph.nodes > 1:
+            refusals.check_need_of_one_model(run.trainer, nodes.tensors.layout, algorithm)
         skew = SkewWarning(algorithm, self.rule.setup, run.channel)
-        self.learner = TrainerLearner(run, skew)
+        self.learner = TrainerLearner(run, self.rule, skew)
         self.attendance = Attendance(
             run.presence, nodes, self.rule, options.presence.least_nodes(graph.nodes), run.logs
         )
         self.round = Round(nodes, self.rule, self.attendance, self.learner)
-        self._lockstep = lockstep_for(run, self.round, self.rule)
-        self._reference = ReferenceBatch(run.trainer.lightning_module, nodes, self.rule, rank_zero_info)
+        self._choose_back_ends()
+        nodes.on_new_layout.append(self._choose_back_ends)
+        #: That of the checkpoint, until training begins.
+        self._section: dict[str, Any] | None = None
+        self.has_begun = False
         self.monitor = Monitor(run, self.rule, skew)
         self._monitored: dict[str, Tensor] = {}
         self._starts_equal = True
@@ -65,10 +73,16 @@ class Fit:
         for caveat in algorithm.caveats():
             rank_zero_warn(caveat)
 
+    def _choose_back_ends(self) -> None:
+        run = self.run
+        self._lockstep = lockstep_for(run, self.round, self.rule)
+        self._reference = ReferenceBatch(run.trainer.lightning_module, run.nodes, self.rule, rank_zero_info)
+
     def start_from(self, section: dict[str, Any] | None, previous: "Fit | None") -> None:
         """Go on from a checkpoint's section, or from the last `fit`, or else start afresh."""
         run, nodes, attendance = self.run, self.run.nodes, self.attendance
         if section is not None:
+            self.learner.trained.take_layout_of(section)
             stored.check_identity(section, self.rule.identity)
             if run.options.presence.faults and section.get("living") == stored.seated_nodes(section):
                 attendance.resume_with(section["living"])
@@ -78,7 +92,7 @@ class Fit:
         run.outcome.begin_fit(section, self.rule.graph.nodes)
         attendance.absences = run.outcome.absences
         if section is not None:
-            self._monitored = section.get("monitored", {})
+            self._monitored, self._section = section.get("monitored", {}), section
             attendance.needs_restart = bool(section.get("graph_changed"))
         elif previous is not None:
             attendance.needs_restart = previous.rule.living != self.rule.living
@@ -93,11 +107,20 @@ class Fit:
                 # A rule starts from equal nodes.
                 nodes.start_from_average()
 
+    def load_optimizers(self, common: Sequence[dict[str, Any]]) -> None:
+        stored.add_stored_groups(self.run.nodes, self._section or {})
+        self.run.nodes.load_optimizers(common)
+
     def begin_training(self) -> None:
         """Whatever the start-up hooks did to the module holds for every node."""
         run, nodes = self.run, self.run.nodes
         nodes.refuse_edits()
+        section, self._section, self.has_begun = self._section, None, True
+        if section is not None and stored.began_alike(nodes, section):
+            # Once more, since a start-up hook may have frozen what the stored run has unfrozen since.
+            set_switches(nodes.module, section["switches"])
         if self._starts_equal:
+            keep_own_buffers(nodes)
             nodes.start_equal()
         nodes.reset_attributes()
         if nodes.is_adopting:
@@ -113,7 +136,21 @@ class Fit:
     def training_step(self, batch: NodeBatches, args: Sequence[Any]) -> Any:
         """Returns the first node's output, with the mean loss of the nodes held."""
         run = self.run
+        # Before a back end is chosen, since another layout has others.
+        self.round.begin_step()
         steps = NodeSteps(run.trainer, run.nodes, run.logs, "training_step", batch.batches, args)
+        with run.nodes.discarding_gradients() if step_internals.skips_backward(run.trainer) else nullcontext():
+            outputs = self._compute(steps)
+        self.learner.trained.end_batch()
+        run.outputs = [each if isinstance(each, dict) else {} if each is None else {"loss": each} for each in outputs]
+        losses = [loss.detach() for loss in map(loss_of, run.outputs) if loss is not None]
+        if not losses:
+            # On several processes Lightning raises on None, though a node may well skip a batch.
+            return outputs[0] if self.learner.is_manual else {"loss": torch.tensor(math.nan)}
+        return {**run.outputs[0], "loss": torch.stack(losses).mean() * run.trainer.accumulate_grad_batches}
+
+    def _compute(self, steps: NodeSteps) -> list[Any]:
+        run = self.run
         if self._reference.is_needed(steps):
             outputs = self.round.compute(lambda point: self._reference.run(steps, point, run.steps.run))
             run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
@@ -124,12 +161,7 @@ class Fit:
         else:
             outputs = self.round.compute(lambda point: run.steps.run(steps, point))
             run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
-        run.outputs = [each if isinstance(each, dict) else {} if each is None else {"loss": each} for each in outputs]
-        losses = [loss.detach() for loss in map(loss_of, run.outputs) if loss is not None]
-        if not losses:
-            # On several processes Lightning raises on None, though a node may well skip a batch.
-            return outputs[0] if self.learner.is_manual else {"loss": torch.tensor(math.nan)}
-        return {**run.outputs[0], "loss": torch.stack(losses).mean() * run.trainer.accumulate_grad_batches}
+        return outputs
 
     def end_training(self) -> None:
         if self._stage == "training":

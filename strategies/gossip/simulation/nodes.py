@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from litflock.common.checkpoints import on_cpu
+from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.simulation.one_model import OneModelTensors
 from litflock.strategies.gossip.simulation.optimizers import StackedOptimizers
@@ -21,9 +21,9 @@ from litflock.strategies.gossip.site.streams import Position, borrowed_generator
 #: Its entry in `not_fused`. One model rounds differently from many, so a resumed run must not go back to it.
 _ONE_MODEL = "one model"
 _KEPT_AWAY = {
-    "weights": ("bytes_sent",),
-    "rule": ("bytes_sent", "rule_state", "link_state"),
-    "all": ("bytes_sent", "rule_state", "link_state", "optimizers"),
+    "weights": ("bytes_sent", "personal"),
+    "rule": ("bytes_sent", "personal", "rule_state", "link_state"),
+    "all": ("bytes_sent", "personal", "rule_state", "link_state", "optimizers"),
 }
 
 
@@ -44,7 +44,11 @@ class SimulatedNodes(Nodes):
         #: Nodes that have a slot only to be evaluated or looked at, and whether there are any on some process.
         self._guests: set[int] = set()
         self._has_guests = False
+        #: The personal layers of a node that has not had a slot yet.
+        self._untrained: NodeState | None = None
         self.tensors.on_separation = self._follow_separation
+        if self.tensors.layout.personal_parameters:
+            self.separate("some layers are personal")
 
     @override
     def begin_turn(self, slot: int, with_grads: bool = False) -> None:
@@ -59,7 +63,8 @@ class SimulatedNodes(Nodes):
             return
         self.refuse_edits()
         try:
-            with borrowed_generators(self.channel.device), self.tensors.stepping():
+            with borrowed_generators(self.channel.device):
+                self.tensors.begin_step()
                 self.seed(0, purpose)
                 call(0)
         finally:
@@ -73,11 +78,29 @@ class SimulatedNodes(Nodes):
             self.tensors.show(self.active, shows_gradients)
 
     @override
-    def step_optimizer(self, optimizer: Optimizer, loss: Tensor | None = None, **kwargs: Any) -> None:
+    @contextmanager
+    def step_paused(self) -> Iterator[None]:
+        if self.count == 1:
+            with super().step_paused():
+                yield
+            return
+        self._refuse_several_models()
+        self.accept_weights()
+        yield
+        self._refuse_several_models()
+        self.tensors.begin_step()
+
+    @override
+    def step_optimizer(self, optimizer: Optimizer, step: Callable[[], Any] | None = None, **kwargs: Any) -> None:
         if not (agree := self.attributes.agree_on(optimizer.param_groups)):
             self.separate("the nodes' optimizers have other settings")
-        if self.tensors.is_one_model or not (agree and self.optimizers.step_together(**kwargs)):
-            super().step_optimizer(optimizer, loss, **kwargs)
+        if self.tensors.is_one_model or step or not (agree and self.optimizers.step_together(**kwargs)):
+            super().step_optimizer(optimizer, step, **kwargs)
+
+    @override
+    def reset_attributes(self) -> None:
+        super().reset_attributes()
+        self._away_attributes.clear()
 
     @override
     def adopt(self, slot: int, state: NodeState) -> None:
@@ -91,7 +114,9 @@ class SimulatedNodes(Nodes):
             self._seat_from_average(nodes, as_guests=False)
             return
         for node in set(nodes) - set(self.numbers):
-            self._away[node] = self.copy_of(self.numbers.index(neighbours[node]), self._away[node]["bytes_sent"])
+            own = self._away[node]
+            self._away[node] = self.copy_of(self.numbers.index(neighbours[node]), own["bytes_sent"])
+            self._away[node].update({part: own[part] for part in own.keys() & {"personal"}})
         self._seat(nodes, set(nodes) & set(self.numbers), set())
         self._leaves_out = len(nodes) < len(self.channel.held)
 
@@ -127,6 +152,7 @@ class SimulatedNodes(Nodes):
                 state = self._remembered(states[node]) if node in states else self._away.get(node, {})
                 states[node] = {
                     "bytes_sent": 0,
+                    **self._untrained_state(),
                     **{part: state[part] for part in _KEPT_AWAY[extent] if part in state},
                     **(self._account_of(node) if extent != "weights" else {}),
                     **({"logged": self.logbook.export(node)} if extent == "all" else {}),
@@ -139,8 +165,22 @@ class SimulatedNodes(Nodes):
             self._seat_from_average([node for node, state in states.items() if "tensors" in state], as_guests=False)
         super().adopt_held(states, tensors)
         for node in states.keys() - set(self.numbers):
-            if "rule_state" in states[node]:
+            if states[node].keys() & {"rule_state", "personal"}:
                 self._away[node] = self._remembered(states[node])
+
+    def _untrained_state(self) -> NodeState:
+        if self._untrained is None:
+            personal = {name: self.tensors.stacks[name][-1] for name in self.tensors.layout.personal_model}
+            self._untrained = on_cpu({"personal": {"tensors": personal}} if personal else {})
+        return self._untrained
+
+    def _refuse_several_models(self) -> None:
+        if not self.tensors.is_one_model:
+            raise UnsupportedError(
+                "The optimizer evaluates the loss more than once in a step, for which the nodes of a process must be "
+                f"one model. They are not, because {self.not_fused.get(_ONE_MODEL, 'some layers are personal')}. Give "
+                "each node a process of its own, or use another optimizer."
+            )
 
     def _follow_separation(self, reason: str) -> None:
         self.optimizers.copy_for_each_node()
@@ -160,6 +200,7 @@ class SimulatedNodes(Nodes):
         self.accept_weights()
 
     def _seat(self, nodes: Sequence[int], training: set[int], guests: set[int]) -> None:
+        untrained = self._untrained_state()
         for slot, node in enumerate(self.numbers[:-1]):
             state = self.export(slot, "all" if node in training or self.keeps_optimizer_state else "rule")
             self._away[node] = state if node in training else self._remembered(state)
@@ -177,7 +218,7 @@ class SimulatedNodes(Nodes):
         self.attributes.resize(self.count)
         for slot, node in enumerate(nodes):
             self.attributes.adopt(slot, self._away_attributes.pop(node, None))
-            self.adopt(slot, self._away.pop(node, {}))
+            self.adopt(slot, {**untrained, **self._away.pop(node, {})})
             if slot in self._waiting:
                 self.optimizers.load(slot, self._waiting.pop(slot)["optimizers"], settings=False)
         # A node that was away may remember what the rule has dropped since.

@@ -1,16 +1,16 @@
 """Nodes that are equal hold one set of weights and one gradient, until something sets them apart."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from litflock.strategies.gossip.site.copy_on_write import lazy_copy, places_of
+from litflock.strategies.gossip.site.copy_on_write import lazy_copy
 from litflock.strategies.gossip.site.entries import Entry, same_bits
 from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.tensors import NodeTensors, Showing
+from litflock.strategies.gossip.site.torch_internals import address_of
 
 
 class OneModelTensors(NodeTensors):
@@ -46,17 +46,12 @@ class OneModelTensors(NodeTensors):
     def shows_gradients(self) -> bool:
         return self._adding is not None or self._grads_of is not None
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Inside, the module shows the model with its gradient, and may change both."""
+    def begin_step(self) -> None:
+        """Until the next `synchronize`, the module shows the model with its gradient, and may change both."""
         self._join_gradients()
         self.show(0, with_grads=True, common=True)
         # With no lazy copy left, a write need not move the weights.
         self._marks = None
-        try:
-            yield
-        finally:
-            self.synchronize()
 
     # Weights
 
@@ -122,7 +117,7 @@ class OneModelTensors(NodeTensors):
     @override
     def change_layout(self, layout: Layout) -> None:
         self.synchronize()
-        if self._own.keys() & layout.exchanged.keys():
+        if self.differ_in(layout.exchanged.values()):
             self.separate("the nodes have written to a parameter that is now trained")
         super().change_layout(layout)
 
@@ -222,7 +217,7 @@ class OneModelTensors(NodeTensors):
         return not (self._is_read_only or self._writes_are_common)
 
     def _is_as_marked(self) -> bool:
-        return self._marks is not None and list(places_of(self._memory)) == list(places_of(self._marks))
+        return self._marks is not None and list(map(address_of, self._memory)) == list(map(address_of, self._marks))
 
     def _separate(self, reason: str) -> None:
         """The slot on show keeps what the module holds now."""

@@ -89,6 +89,7 @@ class StackedOptimizers(NodeOptimizers):
             and not any(group.get("fused") for group in optimizer.param_groups)
             and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             and all(map(all, self._tensors.has_grad))
+            and not self._tensors.layout.personal_parameters
         )
 
     def _stack(self) -> State | None:

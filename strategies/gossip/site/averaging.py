@@ -25,10 +25,17 @@ def average(tensors: NodeTensors, channel: Channel, weights: Sequence[float] | N
     total = weights is not None and sum(channel.all_gather("average", sum(weights)))
     shares = None if weights is None else [weight / total for weight in weights]
     _fill(tensors, channel, slice(-1, None), partial(_mean, channel, shares, tensors.count))
+    lend_personal(tensors, 0)
+
+
+def lend_personal(tensors: NodeTensors, slot: int) -> None:
+    """The average model has one node's personal layers, since a mean of heads for other labels would mean nothing."""
+    if tensors.layout.personal_model:
+        tensors.load(tensors.count, {name: tensors.stacks[name][slot] for name in tensors.layout.personal_model})
 
 
 def spread_first(tensors: NodeTensors, channel: Channel) -> None:
-    """Make every slot equal to rank 0's first, and hold once again what may be."""
+    """Make every slot equal to rank 0's first, personal layers aside, and hold once again what may be."""
     _fill(tensors, channel, slice(None), lambda rows: channel.copy_from_first("average", rows[0].clone()))
     tensors.share_again()
     for name, tensor in tensors.shared.items():
@@ -37,7 +44,7 @@ def spread_first(tensors: NodeTensors, channel: Channel) -> None:
 
 
 def spread_average(tensors: NodeTensors) -> None:
-    for stack in tensors.differing().values():
+    for stack in _common(tensors).values():
         stack[:-1] = stack[-1]
     tensors.restage()
 
@@ -69,6 +76,10 @@ def _iterate(norms: list[nn.Module], compute_weight: Callable[[], Tensor]) -> No
         norm.train(mode)
 
 
+def _common(tensors: NodeTensors) -> dict[str, Tensor]:
+    return {name: stack for name, stack in tensors.differing().items() if name not in tensors.layout.personal_model}
+
+
 def _mean(channel: Channel, shares: Sequence[float] | None, count: int, slots: Tensor) -> Tensor:
     # Averaging differences from one node keeps a constant exact, and an infinite mask a mask.
     first, rows = channel.copy_from_first("average", slots[0].clone()), slots[:-1]
@@ -88,7 +99,7 @@ def _mean(channel: Channel, shares: Sequence[float] | None, count: int, slots: T
 def _fill(tensors: NodeTensors, channel: Channel, slots: slice, combine: Callable[[Tensor], Tensor]) -> None:
     """Set `slots` to what `combine` makes of all slots' rows. One call per dtype keeps the messages few."""
     agree_on_shared(tensors, channel)
-    others = tensors.differing()
+    others = _common(tensors)
     flat = others.pop("")
     for columns in flat.split(_COLUMNS, dim=1) if flat.numel() else ():
         columns[slots] = combine(columns)

@@ -27,7 +27,7 @@ class Columns:
     def describe(self) -> dict[str, Any]:
         """The fields of `Setup` that follow from the layout."""
         matrices = [(each, start) for each, start in self._layout.starts.items() if each.dim() > 1 and each.numel()]
-        norms = [layer for layer in self._module.modules() if isinstance(layer, _BatchNorm)]
+        norms = [layer for _, layer in self._shared_norms()]
         return {
             "parameters": sum(self._layout.sizes),
             "matrices": tuple(WeightMatrix(start=at, rows=len(each), columns=each[0].numel()) for each, at in matrices),
@@ -48,15 +48,21 @@ class Columns:
 
     def _find_batch_norms(self) -> dict[nn.Module, NormLayer]:
         found: dict[nn.Module, NormLayer] = {}
-        for name, layer in self._module.named_modules():
+        for name, layer in self._shared_norms():
             mean, variance = (self._layout.aliases.get(f"{name}.running_{each}") for each in ("mean", "var"))
-            if isinstance(layer, _BatchNorm) and mean and variance:
+            if mean and variance:
                 weight, bias = self._layout.starts.get(layer.weight), self._layout.starts.get(layer.bias)
                 affine = None if weight is None or bias is None else (weight, bias)
                 found[layer] = NormLayer(
                     mean=mean, variance=variance, channels=layer.num_features, eps=layer.eps, affine=affine
                 )
         return found
+
+    def _shared_norms(self) -> list[tuple[str, _BatchNorm]]:
+        layers = self._module.named_modules()
+        return [
+            (name, each) for name, each in layers if isinstance(each, _BatchNorm) and not self._layout.is_personal(each)
+        ]
 
     def _settings(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class Entry:
     owner: nn.Module
     key: str
 
-    @property
+    @cached_property
     def is_parameter(self) -> bool:
         return isinstance(self.tensor, nn.Parameter)
 
@@ -35,7 +36,7 @@ class Entry:
 
     def current(self) -> Tensor | None:
         """What the owner holds now, since a buffer can be assigned anew."""
-        return self.tensor if self.is_parameter else getattr(self.owner, self.key)
+        return self.tensor if self.is_parameter else getattr(self.owner, self.key, self.tensor)
 
     def point_at(self, memory: Tensor) -> None:
         self.tensor.data = memory

@@ -1,6 +1,6 @@
 """Turn by turn, make the one module be each node that this process holds."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,8 +15,8 @@ from litflock.strategies.gossip.site import averaging
 from litflock.strategies.gossip.site.checks import DeviceChecks
 from litflock.strategies.gossip.site.columns import Columns
 from litflock.strategies.gossip.site.entries import same_bits
-from litflock.strategies.gossip.site.layout import Layout
-from litflock.strategies.gossip.site.optimizers import closure_of
+from litflock.strategies.gossip.site.layout import Layout, Links
+from litflock.strategies.gossip.site.optimizers import parameters_of
 from litflock.strategies.gossip.site.store import NodeStore, Owners
 from litflock.strategies.gossip.site.streams import CPU, Position, borrowed_generators, node_seed, seed_generators
 
@@ -27,8 +27,8 @@ _AFTER_POOLING = ("before_step", "optimizer_step")
 class Nodes(NodeStore):
     """The store, with the turns in which the module acts as each node.
 
-    Between turns the module rests on one slot, which is what callbacks see: the first node, and the average model once
-    training is over.
+    Between turns the module rests on the first node, and on the average model inside `showing_model` and once training
+    is over.
     """
 
     def __init__(self, owners: Owners, channel: Channel, position: Position, seated: Sequence[int]) -> None:
@@ -37,6 +37,8 @@ class Nodes(NodeStore):
         self.checks = DeviceChecks()
         #: The way of a shared step's sums.
         self.sums: Sums = channel
+        #: For those who keep what follows from the layout or from the module's layers.
+        self.on_new_layout: list[Callable[[], None]] = []
         #: The slot whose turn it is.
         self.active: int | None = None
         self._average_is_fresh = True
@@ -51,6 +53,15 @@ class Nodes(NodeStore):
         self._rests_on_average = False
         self._accepted: dict[str, Tensor] = {}
         self._shared_count = 0
+        #: Whether the user's code that runs once has the model on show, and whether it may not change the weights.
+        self._is_showing_model = self._refuses_weights = False
+        #: Whether the average slot has the mean of this process's nodes, where it is not fresh.
+        self._has_own_mean = False
+        #: Whether such code has changed weights in which the nodes differed, as one value on their device.
+        self._has_replaced_weights = torch.zeros((), dtype=torch.bool, device="cpu")
+        #: Which parameters had a gradient in the latest step, until the next batch.
+        self._stepped_on: list[list[bool]] | None = None
+        self._note_links()
         self.tensors.attach()
         self.accept_weights()
 
@@ -90,15 +101,81 @@ class Nodes(NodeStore):
         finally:
             self.active = None
             self._rest()
+        # A layer that a node has put in another's place is that node's own.
+        self._layers.accept()
         self.attributes.mark_unchanged()
         self.accept_weights()
-        if self._rests_on_average:
+        if self._rests_on_average and not self._is_showing_model:
             self.refresh_average()
+
+    @contextmanager
+    def showing_model(self, with_attributes: bool) -> Iterator[None]:
+        """For code that runs once. It sees the average model, and what it changes there holds for every node.
+
+        No other process is needed, so within an epoch that is the average of this process's nodes. Where those differ,
+        a change to the weights ends training: `refuse_replaced_weights` raises from then on.
+        """
+        if self.active is not None or self._is_showing_model or not self.count:
+            yield
+            return
+        self.refuse_edits()
+        before = self._rests_on_average, self.guards_edits
+        differ = self.guards_edits and not self.are_one_model
+        if differ and self.count > 1 and not (self._average_is_fresh or self._has_own_mean):
+            self.average_over(Channel.alone(self.count, self.channel.device))
+            self._average_is_fresh, self._has_own_mean = False, True
+        has_own_mean = self._has_own_mean
+        self._rests_on_average |= self._average_is_fresh or has_own_mean
+        self._is_showing_model, self._refuses_weights, self.guards_edits = True, differ and self._watches, False
+        self.accept_weights()
+        self.attributes.rest_on(self.count if with_attributes else 0)
+        try:
+            yield
+            self.refuse_edits()
+        finally:
+            self.attributes.rest_on(0)
+            self._rests_on_average, self.guards_edits = before
+            self._is_showing_model = self._refuses_weights = False
+            self.accept_weights()
+        self._has_own_mean = has_own_mean
+
+    def refuse_replaced_weights(self) -> None:
+        self.checks.require(~self._has_replaced_weights, _refuse_edit)
+
+    def clear_gradients(self, stepped: bool) -> None:
+        """Those of the parameters that the Trainer's optimizer holds."""
+        self._stepped_on = self.tensors.has_grad if stepped else None
+        self.tensors.set_has_grad(False)
+        self.personal_gradients.drop(parameters_of(self.optimizers.optimizers), range(self.count))
+
+    @contextmanager
+    def showing_gradient(self) -> Iterator[None]:
+        """At a batch's end, when Lightning would not have cleared it yet."""
+        with self.tensors.lending_gradients(self.active or 0, self._lightnings_gradient):
+            yield
+
+    @contextmanager
+    def discarding_gradients(self) -> Iterator[None]:
+        """Around a batch for which Lightning runs no backward pass, and so leaves the one model's gradient as it is."""
+        stacks = zip(self.tensors.grad_stacks.items(), self._lightnings_gradient[0], strict=False)
+        before = {name: stack[0].clone() for (name, stack), has_grad in stacks if has_grad}
+        self.clear_gradients(stepped=False)
+        yield
+        self.tensors.synchronize()
+        self.clear_gradients(stepped=False)
+        self.tensors.add_mean_gradient(before)
+
+    @property
+    def _lightnings_gradient(self) -> list[list[bool]]:
+        """Which parameters would have one. Lightning clears it only before a backward pass or a validation."""
+        flags = self.tensors.has_grad
+        return flags if any(map(any, flags)) else self._stepped_on or flags
 
     def begin_turn(self, slot: int, with_grads: bool = False) -> None:
         self.tensors.show(slot, with_grads)
         self.attributes.show(slot)
         self.optimizers.show(slot)
+        self.personal_gradients.show(slot)
         self.active = slot
 
     def seed(self, slot: int, purpose: str, moment: object = None) -> None:
@@ -107,9 +184,13 @@ class Nodes(NodeStore):
         node = 0 if self.are_one_model and purpose in _AFTER_POOLING else self.numbers[slot]
         seed_generators(node_seed(position.seed, node, purpose, moment), self.channel.device)
 
+    @property
+    def has_fresh_average(self) -> bool:
+        return self._average_is_fresh
+
     def invalidate_average(self) -> None:
         """The nodes have changed, or may have. Every process must say so at the same points."""
-        self._average_is_fresh = False
+        self._average_is_fresh = self._has_own_mean = False
 
     def refresh_average(self) -> None:
         """Bring the average slot's tensors up to date. Every process must call it."""
@@ -138,22 +219,53 @@ class Nodes(NodeStore):
         averaging.spread_average(self.tensors)
         self.accept_weights()
 
-    def step_optimizer(self, optimizer: Optimizer, loss: Tensor | None = None, **kwargs: Any) -> None:
-        """With a `loss`, the optimizer gets a closure that returns it."""
-
-        def step(_: int) -> None:
-            optimizer.step(**kwargs, **({} if loss is None else {"closure": closure_of(loss)}))
-
+    def step_optimizer(self, optimizer: Optimizer, step: Callable[[], Any] | None = None, **kwargs: Any) -> None:
+        """Each model takes `step`, which by default is the optimizer's own with no closure."""
         self.accept_weights()
-        self.each_model(step, "optimizer_step")
+        self.each_model(lambda _: step() if step else optimizer.step(**kwargs), "optimizer_step")
 
-    def change_layout(self, trained: Iterable[Tensor]) -> None:
-        """Between steps, exchange these parameters from now on. A rule's state then belongs to other columns."""
+    @contextmanager
+    def step_paused(self) -> Iterator[None]:
+        """Within the step of this process's only model, let the nodes take turns at the weights that it has now."""
+        self.active = None
+        self._rest()
+        self.attributes.mark_unchanged()
+        self.accept_weights()
+        yield
+        self.attributes.spread_changes()
+        self.begin_turn(0, with_grads=True)
+
+    def change_layout(self, trained: Iterable[Tensor], more_personal: Iterable[str] = ()) -> None:
+        """Between turns, take the module as it is now, and exchange these parameters from now on.
+
+        A rule's state then belongs to other columns.
+        """
+        self.tensors.synchronize()
+        self.personal = self.personal.with_names(more_personal)
+        self._owners.prepare()
+        layout = Layout(self._owners.networks, trained, self.personal)
+        if layout.personal_parameters:
+            self.separate("some layers are personal")
         self.optimizers.separate()
-        self.tensors.change_layout(Layout(self._owners.networks, trained))
+        self.tensors.change_layout(layout)
         self.optimizers.follow_layout()
-        self.columns = Columns(self._owners.networks[""], self._owners.optimizers, self.tensors)
+        self._stepped_on = None
+        self.personal_gradients.follow(layout.personal_parameters)
+        self.columns = Columns(self.module, self.optimizers.optimizers, self.tensors)
+        if self._attributes is not None:
+            self._attributes.add(*self._tables())
+        self._note_links()
         self.accept_weights()
+        for listener in self.on_new_layout:
+            listener()
+
+    def refuse_restructuring(self) -> None:
+        """In a turn after which another slot would find the module so changed."""
+        if not self._parameters.are_all_there():
+            raise UnsupportedError(
+                "A hook that runs once per node has pruned or reparametrized a layer, which all nodes have in common. "
+                "Do that in a callback, such as ModelPruning."
+            )
 
     def admit(self, nodes: Sequence[int], neighbours: Mapping[int, int] | None = None) -> None:
         """Give the slots to these nodes of this process. Every process must call it.
@@ -168,10 +280,27 @@ class Nodes(NodeStore):
         """Give the nodes that are away a slot too, for a while. Every process must call it."""
         yield
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around an evaluation. What the average model writes to a buffer, as a threshold, holds for all nodes."""
+        self._stepped_on = None
+        stacks, layout = self.tensors.stacks, self.tensors.layout
+        names = [name for name in layout.buffers if name not in layout.personal]
+        # A tensor that is held once keeps its old memory when it is written to.
+        before = {name: stacks[name][-1] if name in self.tensors.shared else stacks[name][-1].clone() for name in names}
+        yield
+        for name, now in self.tensors.of(self.count).items():
+            if name in before:
+                _overwrite(self.tensors.stacks[name], now, ~same_bits(now, before[name]))
+        self.tensors.restage()
+        averaging.lend_personal(self.tensors, 0)
+        self.accept_weights()
+
     def rest_on_average(self) -> None:
         """Training is over. From now on the module shows the average model between turns."""
         self.checks.read()
-        self.has_spread_edits = any(self.channel.all_gather("control", self.was_edited()))
+        was_edited = self.was_edited() or bool(self._has_replaced_weights)
+        self.has_spread_edits = any(self.channel.all_gather("control", was_edited))
         self.guards_edits = False
         if self.has_spread_edits:
             # As when a callback puts the best weights back after the last epoch: that is meant for the whole model.
@@ -183,11 +312,19 @@ class Nodes(NodeStore):
 
     def accept_weights(self) -> None:
         """Call it after a write to the store's tensors. What differs from them later has been edited."""
+        self._has_own_mean = False
         if self.active is not None:
             self.tensors.synchronize()
             return
         self._show_resting_tensors()
         tensors = self.tensors
+        if self._is_showing_model:
+            # Where the slot on show is the only one that counts, or is all slots', a write needs no spreading.
+            is_alone = self.count == 1 and not self._rests_on_average
+            names: Collection[str] = () if is_alone else tensors.of(self._resting).keys()
+            names = set(names).difference(tensors.layout.exchanged if tensors.is_one_model else ())
+            self._accepted = {name: tensors.stacks[name][self._resting].clone() for name in names}
+            return
         # While guarding, the trained parameters need no copy, since the module shows a staged one.
         watched = tensors.layout.frozen.keys() - tensors.shared.keys() if self._watches else ()
         names = watched if self.guards_edits else tensors.of(self._resting).keys()
@@ -207,6 +344,8 @@ class Nodes(NodeStore):
             self._spread_edits()
         elif self._watches:
             self.checks.require(self._is_as_accepted(), _refuse_edit)
+        if self._parameters.have_changed() or self._layers.have_changed():
+            self.change_layout(self.tensors.layout.exchanged.values())
 
     @contextmanager
     def moved_to(self, point: Tensor | None) -> Iterator[None]:
@@ -228,7 +367,7 @@ class Nodes(NodeStore):
     def release(self) -> None:
         """Leave a plain module that holds the average. No other process is needed."""
         if self._attributes is not None:
-            self._attributes.show(0)
+            self._attributes.rest()
             self._attributes.update_average()
             self._attributes.show(self.count)
         self.optimizers.release()
@@ -242,6 +381,7 @@ class Nodes(NodeStore):
         self._rest()
         self.attributes.mark_unchanged()
         self.attributes.mark_evaluated()
+        self._note_links()
         self.accept_weights()
 
     @property
@@ -255,8 +395,13 @@ class Nodes(NodeStore):
 
     def _rest(self) -> None:
         self._show_resting_tensors()
-        self.attributes.show(0)
+        self.attributes.rest()
         self.optimizers.show(0)
+        self.personal_gradients.show(None)
+
+    def _note_links(self) -> None:
+        self._parameters = Links(self._owners.networks.values(), "_parameters")
+        self._layers = Links(self._owners.networks.values(), "_modules")
 
     def _show_resting_tensors(self) -> None:
         self.tensors.show(self._resting, read_only=self._watches, common=not self.guards_edits)
@@ -269,18 +414,42 @@ class Nodes(NodeStore):
         return same if len(tensors.layout.frozen.keys() & tensors.shared.keys()) == self._shared_count else same & False
 
     def _spread_edits(self) -> None:
-        stacks, slot = self.tensors.stacks, self._resting
-        accepted = {name: before for name, before in self._accepted.items() if name not in self.tensors.shared}
-        same = [same_bits(stacks[name][slot], before) for name, before in accepted.items()]
-        if same and not all(flags := torch.stack(same).tolist()):
-            for name in (name for name, is_same in zip(accepted, flags, strict=True) if not is_same):
-                self.tensors.load_for_all({name: stacks[name][slot].clone()})
-                self.has_spread_edits |= name not in self.tensors.layout.buffers
+        tensors, layout = self.tensors, self.tensors.layout
+        accepted = {name: before for name, before in self._accepted.items() if name not in tensors.shared}
+        changes = {name: ~same_bits(tensors.stacks[name][self._resting], each) for name, each in accepted.items()}
+        # In mid-run nothing may wait for a device, so there the flags stay on it.
+        if not self._is_showing_model or tensors.x.is_cpu:
+            flags = torch.stack(list(changes.values())).tolist() if changes else []
+            changes = {name: changes[name] for name, has_changed in zip(changes, flags, strict=True) if has_changed}
+        for name, has_changed in changes.items():
+            stack, is_weight = tensors.stacks[name], name not in layout.buffers
+            now = stack[self._resting].clone()
+            if name in layout.personal_model:
+                # It is meant for the nodes whose own value was on show.
+                was_shown = (stack == accepted[name]).reshape(len(stack), -1).all(1)
+                _overwrite(stack, now, was_shown.view(-1, *[1] * now.dim()))
+            elif self._refuses_weights and not is_weight and hasattr(layout.entries[name].owner, "running_mean"):
+                # Each node keeps its own statistics, whatever a callback's forward pass does to the average's.
+                stack[self._resting] = accepted[name]
+            elif tensors.is_one_model and name in layout.exchanged:
+                tensors.load_for_all({name: now})
+            else:
+                _overwrite(stack, now, has_changed)
+            self.has_spread_edits |= is_weight and not self._is_showing_model
+            if self._refuses_weights and is_weight:
+                self._has_replaced_weights = self._has_replaced_weights | has_changed
+        if changes:
+            tensors.restage()
             self.accept_weights()
+
+
+def _overwrite(stack: Tensor, value: Tensor, condition: Tensor) -> None:
+    if not (condition.is_cpu and not condition.any()):
+        stack.copy_(torch.where(condition, value, stack))
 
 
 def _refuse_edit() -> None:
     raise UnsupportedError(
-        "The weights were changed between steps, where a change reaches one node only. Set `runs_per_node = True` "
-        "on the callback that did it, or move the change to the module's `on_train_batch_end`."
+        "The weights were changed between steps, but the nodes' differ. Set `runs_per_node = True` on the callback "
+        "that did it, move the change to the module's `on_train_batch_end`, or name no graph."
     )

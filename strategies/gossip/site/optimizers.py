@@ -1,13 +1,12 @@
 """Every node's optimizer state, behind the user's own optimizers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn, optim
 
-from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 State = defaultdict[Any, dict[str, Any]]
@@ -17,21 +16,26 @@ class NodeOptimizers:
     """`param_groups` keep their parameters, and `optimizer.state` is swapped from node to node."""
 
     def __init__(self, optimizers: Sequence[optim.Optimizer], tensors: NodeTensors) -> None:
-        self.optimizers, self._tensors = optimizers, tensors
+        self._tensors = tensors
+        self.take(optimizers)
+
+    def take(self, optimizers: Sequence[optim.Optimizer]) -> None:
+        """Every node starts with the state that these have now."""
+        self.optimizers = list(optimizers)
         #: As the optimizers were built. Adagrad, for one, may set its state up there and never again.
         self._initial = [dict(optimizer.state) for optimizer in optimizers]
         self.resize()
 
     def resize(self) -> None:
         """Give each slot the state of a new optimizer. The average model has one too, which takes no steps."""
-        self._states = [*self._copies_for_nodes(self._initial), [defaultdict(dict) for _ in self.optimizers]]
+        self._states = self._copies_for_nodes(list(map(self._of_trained, self._initial)))
+        self._states.append([defaultdict(dict) for _ in self.optimizers])
         self.show(0)
 
     def follow_layout(self) -> None:
         """Give each node the initial state of the parameters that are trained from now on."""
         for states in self._states[:-1]:
-            for state, initial in zip(states, self._initial, strict=True):
-                state.update(self._copy({key: value for key, value in initial.items() if key not in state}))
+            self._fill_in(states)
 
     def show(self, slot: int) -> None:
         for optimizer, state in zip(self.optimizers, self._states[slot], strict=True):
@@ -59,6 +63,7 @@ class NodeOptimizers:
                 optimizer.param_groups = groups
         if slot < self._tensors.count:
             self._states[slot][:] = [self._copy(optimizer.state) for optimizer in self.optimizers]
+            self._fill_in(self._states[slot])
         self.show(0)
 
     def load_settings(self, saved: Sequence[dict[str, Any]]) -> None:
@@ -76,11 +81,17 @@ class NodeOptimizers:
             return [list(map(self._copy, states))] * self._tensors.count
         return [list(map(self._copy, states)) for _ in range(self._tensors.count)]
 
-    def _copy(self, state: Any, device: str | None = None) -> State:
+    def _fill_in(self, states: Sequence[State]) -> None:
+        for state, initial in zip(states, map(self._of_trained, self._initial), strict=True):
+            state.update(self._copy({key: value for key, value in initial.items() if key not in state}))
+
+    def _of_trained(self, state: Any) -> dict[Any, Any]:
         """Without what some optimizers set up for frozen parameters too."""
-        trained = set(self._tensors.layout.exchanged.values())
-        kept = {key: value for key, value in state.items() if key in trained or not isinstance(key, nn.Parameter)}
-        return defaultdict(dict, apply_to_collection(kept, Tensor, lambda each: each.to(device, copy=True)))
+        frozen = set(self._tensors.layout.frozen.values())
+        return {key: value for key, value in state.items() if not (isinstance(key, nn.Parameter) and key in frozen)}
+
+    def _copy(self, state: Any, device: str | None = None) -> State:
+        return defaultdict(dict, apply_to_collection(dict(state), Tensor, lambda each: each.to(device, copy=True)))
 
 
 def parameters_of(optimizers: Sequence[optim.Optimizer]) -> list[Tensor]:
@@ -88,16 +99,18 @@ def parameters_of(optimizers: Sequence[optim.Optimizer]) -> list[Tensor]:
     return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
 
 
-def closure_of(loss: Tensor) -> Callable[[], Any]:
-    """For an optimizer that asks for the loss, whose gradient is there already."""
-    left = [loss]
+def take_out(
+    parameters: Collection[Tensor], optimizers: Sequence[optim.Optimizer], saved: Sequence[dict[str, Any]]
+) -> list[dict[int, Any]]:
+    """Remove these parameters' states from the optimizers' `state_dict`s, and return them."""
+    ids, taken = set(map(id, parameters)), []
+    for optimizer, state_dict in zip(optimizers, saved, strict=True):
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        own = {index for index, each in zip(indices, parameters_of([optimizer]), strict=False) if id(each) in ids}
+        taken.append({index: state for index, state in state_dict["state"].items() if index in own})
+        state_dict["state"] = {index: state for index, state in state_dict["state"].items() if index not in own}
+    return taken
 
-    def closure() -> Tensor:
-        if not left:
-            raise UnsupportedError(
-                "The optimizer evaluates the loss more than once in a step, which the nodes cannot do under automatic "
-                "optimization. Step it by hand in training_step, with automatic_optimization = False."
-            )
-        return left.pop().clone()
 
-    return closure
+def put_back(saved: Sequence[dict[str, Any]], taken: Sequence[dict[int, Any]]) -> list[dict[str, Any]]:
+    return [{**each, "state": {**each["state"], **own}} for each, own in zip(saved, taken, strict=True)]

@@ -1,5 +1,6 @@
 """What a run leaves behind for the user, and for the next `fit`, `validate` or `test`."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from litflock.strategies.gossip.net.channel import Channel
+from litflock.common.checkpoints import on_cpu
 from litflock.strategies.gossip.site.copy_on_write import lazy_copy
-from litflock.strategies.gossip.site.store import NodeState
-from litflock.strategies.gossip.site.tensors import NodeTensors
+from litflock.strategies.gossip.site.store import NodeState, NodeStore
 
 #: Up to this size, every process keeps all nodes' weights after a run.
 GATHER_LIMIT_BYTES = 2**30
@@ -29,6 +29,8 @@ class Outcome:
     #: The tensors that have no stack, because every node's is the average's.
     alike: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
+    #: Each node's personal tensors, for the nodes of this site.
+    personal: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     node_metrics: dict[str, list[float]] = field(default_factory=dict)
     bytes_sent: list[int] = field(default_factory=list)
     bytes_sent_final: list[int] = field(default_factory=list)
@@ -44,13 +46,19 @@ class Outcome:
         self.absences = list(section.get("absences", [])) if section else []
         self.bytes_sent = [record["bytes_sent"] for record in section["nodes"]] if section else [0] * nodes
 
-    def record(self, tensors: NodeTensors, nodes: list[int], channel: Channel, whatever_the_size: bool) -> None:
+    def record(self, store: NodeStore, whatever_the_size: bool) -> None:
         """Every process must call it."""
+        tensors, nodes, channel = store.tensors, store.numbers[:-1], store.channel
+        states = store.export_held("weights") if tensors.layout.personal_model else {}
+        self.personal = on_cpu({node: state["personal"]["tensors"] for node, state in states.items()})
+        if self.personal and store.personal.is_one_machine:
+            self.personal = dict(ChainMap(*channel.all_gather("outcome", self.personal)))
         stacks = {name: stack for name, stack in tensors.stacks.items() if name not in tensors.shared}
         self.average = {name: stack[-1].to("cpu", copy=True) for name, stack in stacks.items()}
         self.aliases, self.nodes = tensors.layout.aliases, nodes
         self.alike = list(tensors.layout.exchanged) if all(channel.all_gather("outcome", tensors.is_one_model)) else []
-        self.stacks = {name: stack[:-1].cpu() for name, stack in stacks.items() if name not in self.alike}
+        apart = {*self.alike, *tensors.layout.personal_model}
+        self.stacks = {name: stack[:-1].cpu() for name, stack in stacks.items() if name not in apart}
         size = sum(channel.all_gather("outcome", sum(stack.nbytes for stack in self.stacks.values())))
         self.is_whole = channel.size == 1 or whatever_the_size or size <= GATHER_LIMIT_BYTES
         if channel.size > 1 and self.is_whole:
@@ -70,11 +78,17 @@ class Outcome:
         rows = {node: row for row, node in enumerate(self.nodes)}
         own = {node: {name: stack[rows[node]] for name, stack in self.stacks.items()} for node in rows.keys() & nodes}
         alike = {name: self.average[name] for name in self.alike}
-        return {node: {"tensors": own[node] | alike} if node in own else {} for node in nodes}
+        states: dict[int, NodeState] = {node: {"tensors": own[node] | alike} if node in own else {} for node in nodes}
+        for node in self.personal.keys() & nodes:
+            states[node]["personal"] = {"tensors": self.personal[node]}
+        return states
 
     def state_dict_of(self, node: int, module: nn.Module) -> dict[str, Tensor]:
         own, state = self.states_of([node])[node].get("tensors", self.average), module.state_dict()
+        own, personal = own | self.personal.get(node, {}), next(iter(self.personal.values()), {})
         for name in state.keys() & self.aliases.keys():
             tensor = own.get(self.aliases[name])
             state[name] = lazy_copy(state[name].cpu()) if tensor is None else tensor.clone()
+            if self.aliases[name] in personal and node not in self.personal:
+                del state[name]
         return state

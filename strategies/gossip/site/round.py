@@ -1,12 +1,13 @@
 """One training step, from top to bottom.
 
-For each batch the Trainer calls `begin_batch`, `compute`, `update` and `end_batch`. It leaves `update` out while
-gradients accumulate, and under manual optimization. Every tensor has a row per node held: one, at a real site.
+For each batch the Trainer calls `begin_batch`, `begin_step`, `compute`, `update` and `end_batch`. It leaves `update`
+out while gradients accumulate, and under manual optimization. Every tensor has a row per node held: one, at a site.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,14 +22,22 @@ from litflock.strategies.gossip.site.nodes import Nodes
 from litflock.strategies.gossip.site.rule import Rule
 from litflock.strategies.gossip.site.written_buffers import kept_in_step
 
+Closure = Callable[[], Any]
+
 
 class Learner(Protocol):
     """The Trainer's part in a step."""
 
     is_manual: bool
 
-    def follow_layout(self) -> bool:
-        """Give the nodes a new layout if other parameters are trained now. Returns whether it has."""
+    def follow_layout(self) -> None:
+        """Give the nodes and the rule a new layout if other parameters are trained now."""
+
+    def clears_gradients(self) -> bool:
+        """Whether this batch starts from no gradients."""
+
+    def own_step(self, optimizer: Optimizer, closure: Closure | None, **kwargs: Any) -> Callable[[], Any] | None:
+        """One model's step. None where that is the optimizer's own, with no closure."""
 
     def make_private(self) -> None:
         """Under Opacus, clip each node's gradient and add the noise."""
@@ -56,6 +65,8 @@ class Round:
         self._local_steps = rule.setup.local_steps
         #: Whether the nodes are between two consistent states, which no checkpoint may hold.
         self.is_mid_step = False
+        #: The calls of `compute` so far. An optimizer may ask for several in a batch.
+        self.passes = 0
         self._has_begun_step = False
         self._is_pooled = False
         #: Where the rule wants this step's gradient taken, if not at the weights.
@@ -69,14 +80,22 @@ class Round:
 
     # 2. The user's forward and backward passes
 
-    def compute(self, run_steps: Callable[[Tensor | None], list[Any]]) -> list[Any]:
-        """`run_steps` runs `training_step` as each node, at the given weights or else at its own."""
+    def begin_step(self) -> None:
+        """Before each `compute`. It follows the layout, and asks the rule where to take the gradient."""
         nodes = self._nodes
         nodes.invalidate_average()
         nodes.refuse_edits()
         self.is_mid_step = True
+        self.passes += 1
+        if self._learner.clears_gradients():
+            # There are some only if the module has left a step out, or its optimizer evaluates the loss again.
+            nodes.clear_gradients(stepped=False)
         if not self._has_begun_step:
-            self._begin_step()
+            self._ask_the_rule()
+
+    def compute(self, run_steps: Callable[[Tensor | None], list[Any]]) -> list[Any]:
+        """`run_steps` runs `training_step` as each node, at the given weights or else at its own."""
+        nodes = self._nodes
         if self._rule.algorithm.pools_gradients:
             return self._compute_as_one_model(run_steps)
         if not self._learner.is_manual:
@@ -107,10 +126,10 @@ class Round:
         return outputs
 
     @torch.no_grad()
-    def _begin_step(self) -> None:
+    def _ask_the_rule(self) -> None:
         rule, algorithm = self._rule, self._rule.algorithm
-        if not self._has_gradients and self._learner.follow_layout():
-            rule.start_again()
+        if not self._has_gradients:
+            self._learner.follow_layout()
         rule.start()
         rule.links.round, steps_done = divmod(self._position.steps, self._local_steps)
         if steps_done == 0:
@@ -133,18 +152,31 @@ class Round:
 
     # 3. The gradients, on their way to the rule
 
-    def update(self, optimizer: Optimizer, **kwargs: Any) -> None:
-        """`kwargs` are for the optimizer's `step`."""
+    def update(self, optimizer: Optimizer, compute_again: Closure, **kwargs: Any) -> None:
+        """`compute_again` is for an optimizer that evaluates the loss several times. `kwargs` are for its `step`."""
+        nodes = self._nodes
+        clipping = self._prepare_gradients(optimizer)
+        closure = self._closure_for(optimizer, compute_again)
+        step = self._learner.own_step(optimizer, closure, **kwargs)
+        self._step_and_exchange(
+            lambda: nodes.step_optimizer(optimizer, step, **kwargs),
+            clipping=clipping,
+            settings_by_node=lambda: self._settings_by_node(optimizer),
+            finish_own_step=lambda: self._finish_own_step(step or partial(optimizer.step, **kwargs)),
+        )
+        nodes.clear_gradients(stepped=True)
+
+    def _prepare_gradients(self, optimizer: Optimizer) -> Clipping | None:
+        """Returns the clipping that is left to the rule."""
         nodes, learner, algorithm = self._nodes, self._learner, self._rule.algorithm
         # First of all, since rules, the skew warning and errors all tell other nodes of the gradient.
         learner.make_private()
+        nodes.personal_gradients.pass_on_overflow(nodes.tensors.grad)
         overflowed = learner.unscale(optimizer)
-        loss = None
         if algorithm.pools_gradients:
             self._check_gradients(overflowed)
             if not self._is_pooled:
                 self.pool_gradients()
-            loss = self._pooled_loss()
             clipping = learner.run_hooks(optimizer, clips=not algorithm.clips_gradients)
             self._check_gradients([])
         else:
@@ -154,19 +186,34 @@ class Round:
             if algorithm.needs_gradients:
                 # Such a rule may mix through the gradient, so no parameter may sit the step out.
                 nodes.tensors.set_has_grad(True)
-        self._step_and_exchange(
-            lambda: nodes.step_optimizer(optimizer, loss, **kwargs),
-            clipping=clipping,
-            settings_by_node=lambda: self._settings_by_node(optimizer),
-            finish_own_step=lambda: self._finish_own_step(optimizer, kwargs),
-        )
-        nodes.tensors.set_has_grad(False)
+        if clipping and algorithm.clips_gradients:
+            nodes.personal_gradients.clip(clipping, range(nodes.count))
+        return clipping
+
+    def _closure_for(self, optimizer: Optimizer, compute_again: Closure) -> Closure | None:
+        """torch's own optimizers do without, but for LBFGS. Under Opacus the loss may not leave a node."""
+        rule, nodes = self._rule, self._nodes
+        if not rule.algorithm.pools_gradients or rule.setup.optimizer.is_stock or rule.setup.is_private:
+            return None
+        loss, answered = self._pooled_loss(), set[int | None]()
+
+        def closure() -> Tensor:
+            if nodes.active not in answered:
+                answered.add(nodes.active)
+                return loss.clone()
+            with nodes.step_paused():
+                compute_again()
+                self._prepare_gradients(optimizer)
+                return self._pooled_loss()
+
+        return closure
 
     @torch.no_grad()
     def pool_gradients(self) -> None:
         """Give every node the gradient of all. Every process must call it."""
         self._nodes.tensors.synchronize()
         self._nodes.tensors.zero_missing_gradients()
+        self._nodes.personal_gradients.pass_on_overflow(self._nodes.tensors.grad)
         self._rule.algorithm.pool_gradients(self._rule.step())
         self._is_pooled = True
 
@@ -176,11 +223,8 @@ class Round:
         self._check_gradients([])
         self.pool_gradients()
 
-    def _pooled_loss(self) -> Tensor | None:
-        """For the optimizer's closure. torch's own optimizers do without, and under Opacus it may not leave a node."""
+    def _pooled_loss(self) -> Tensor:
         rule, like = self._rule, self._nodes.tensors.x
-        if rule.setup.optimizer.is_stock or rule.setup.is_private:
-            return None
         parts = [share * loss for share, loss in zip(rule.shares(), self._learner.losses(), strict=True)]
         total = torch.zeros(1, dtype=wide_dtype(like), device=like.device) + sum(parts)
         return self._nodes.sums.add_up("exchange", total)[0]
@@ -190,6 +234,7 @@ class Round:
         # Such a node skips its own step, and still mixes.
         for slot in overflowed:
             tensors.has_grad[slot][:] = [False] * len(tensors.has_grad[slot])
+            self._nodes.personal_gradients.of(slot).clear()
         tensors.zero_missing_gradients()
         self._refuse_divergence(tensors.grad, "gradient")
 
@@ -219,10 +264,14 @@ class Round:
         self._nodes.accept_weights()
         return self._nodes.each(lambda _: [dict(group) for group in optimizer.param_groups], "optimizer_step")
 
-    def _finish_own_step(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
+    def _finish_own_step(self, step: Callable[[], Any]) -> None:
         """For a rule that has moved the weights by its own arithmetic."""
-        # With no gradients on show this moves nothing, and tells the schedulers that a step was taken.
-        optimizer.step(**kwargs)
+        # With no other gradients on show this moves only personal layers, and tells the schedulers of the step.
+        if self._nodes.tensors.layout.personal_parameters:
+            self._nodes.accept_weights()
+            self._nodes.each(lambda _: step(), "optimizer_step")
+        else:
+            step()
         self._refuse_divergence(self._nodes.tensors.x, "weights")
 
     # 5. The batch is done

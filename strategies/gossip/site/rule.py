@@ -11,6 +11,7 @@ import torch
 from litflock.common.errors import UsageError
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.algorithms import Algorithm, Setup, Step
+from litflock.strategies.gossip.algorithms.local import LocalOptimizer
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.living import living_topology
 from litflock.strategies.gossip.graphs.sum_trees import all_links
@@ -126,15 +127,30 @@ class Rule:
             self._nodes.channel.copy_from_first("exchange", tensor)
         self.algorithm.restart(self.step())
 
-    def start_again(self) -> None:
-        """After a change of the layout, be a new run from the average model. Every process must call it."""
+    def start_again(self, optimizer: LocalOptimizer) -> None:
+        """After a change of the columns, be a new run from the average model. Every process must call it."""
         nodes, total = self._nodes, self.setup.total_steps
-        left = total and max(1, total - nodes.position.steps)
-        self.setup = replace(self.setup, total_steps=left, resumed_settings=None, **nodes.columns.describe())
-        nodes.start_from_average()
-        nodes.rule, nodes.position.steps = RuleState(), 0
+        if not self.algorithm.pools_gradients:
+            self.setup = replace(self.setup, total_steps=total and max(1, total - nodes.position.steps))
+            nodes.invalidate_average()
+            nodes.start_from_average()
+            nodes.position.steps = 0
+        self.setup = replace(self.setup, resumed_settings=None)
+        nodes.rule = RuleState()
+        self._set_up(optimizer)
+
+    def set_up_again(self, optimizer: LocalOptimizer, settings: dict[str, Any] | None = None) -> None:
+        """For other parameter groups or buffers. The state stays, and so do the algorithm's choices or `settings`."""
+        self.setup = replace(self.setup, resumed_settings=settings or self.algorithm.settings())
+        self._set_up(optimizer)
+
+    def _set_up(self, optimizer: LocalOptimizer) -> None:
+        self.setup = replace(self.setup, optimizer=optimizer, **self._nodes.columns.describe())
         self.links = self._links_on(self.algorithm.setup(self.setup))
         self.identity = self._identify()
+        self._mixed_buffers = self._buffers_to_mix()
+        if len(self.living) < self.graph.nodes:
+            self.set_up_for(self.living)
 
     @torch.no_grad()
     def run_final_rounds(self) -> dict[int, int]:
@@ -189,7 +205,7 @@ class Rule:
         tensors = self._nodes.tensors
         if not (self._options.mix_buffers or self.algorithm.mixes_buffers):
             return []
-        at_home = tensors.layout.personal if self._nodes.channel.size > 1 else ()
+        at_home = tensors.layout.personal if self._nodes.channel.size > 1 else tensors.layout.personal_model
         stacks = {name: tensors.stacks[name] for name in tensors.layout.buffers if name not in at_home}
         return [name for name, stack in stacks.items() if stack.is_floating_point() and stack.isfinite().all()]
 

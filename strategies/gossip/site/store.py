@@ -1,6 +1,6 @@
 """The one owner of everything that a node is. It exports a node as plain data, and adopts one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,12 +18,17 @@ from litflock.strategies.gossip.site.attributes.swapping import NodeAttributes, 
 from litflock.strategies.gossip.site.columns import Columns
 from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.logbook import Logbook
-from litflock.strategies.gossip.site.optimizers import NodeOptimizers, parameters_of
+from litflock.strategies.gossip.site.optimizers import NodeOptimizers, parameters_of, put_back, take_out
+from litflock.strategies.gossip.site.personal import Personal
+from litflock.strategies.gossip.site.personal_gradients import PersonalGradients
+from litflock.strategies.gossip.site.switches import switches_of
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 AVERAGE_NODE = -1
 #: One node as `export` gives it. Its tensors are views of the store's, valid until the next step.
 NodeState = dict[str, Any]
+#: The parts of one that another node never takes over.
+NOT_LENT = ("grad", "has_grad", "personal")
 #: How much of a node to export: its model, that and what the rule remembers, or all that a resume needs.
 Extent = Literal["weights", "rule", "all"]
 
@@ -38,8 +43,11 @@ class Owners:
     #: The schedulers, where each node steps them itself.
     schedulers: Sequence[Stateful] | None
     loss_scale: Stateful
-    #: Finds the plain attributes and metrics.
-    tables: Callable[[], list[Table]]
+    #: Finds the plain attributes and metrics, given the tensors that the store holds.
+    tables: Callable[[Iterable[Tensor]], list[Table]]
+    personal: Personal = field(default_factory=Personal)
+    #: Gives the tensors of new layers their final shapes.
+    prepare: Callable[[], None] = lambda: None
 
 
 @dataclass(kw_only=True)
@@ -91,7 +99,18 @@ class NodeStore:
         self.keeps_optimizer_state = True
         #: Called whenever other nodes have taken the slots.
         self.on_seating: Callable[[], None] = lambda: None
-        layout = Layout(owners.networks, [each for each in parameters_of(owners.optimizers) if each.requires_grad])
+        self.personal = owners.personal
+        owners.prepare()
+        trained = [each for each in parameters_of(owners.optimizers) if each.requires_grad]
+        layout = Layout(owners.networks, trained, self.personal)
+        self.personal_gradients = PersonalGradients(layout.personal_parameters)
+        #: What the module trained before any hook had run.
+        self.at_start: dict[str, Any] = {
+            "exchanged": list(layout.exchanged),
+            "switches": switches_of(owners.networks[""]),
+        }
+        #: Whether a parameter stays exchanged while it is frozen, because this run freezes and unfreezes in turns.
+        self.keeps_exchanging = False
         self.tensors = self.tensors_class(layout, self.count, stages_first=len(channel.ranks) > channel.size)
         self.optimizers = self.optimizers_class(owners.optimizers, self.tensors)
         self.columns = Columns(owners.networks[""], owners.optimizers, self.tensors)
@@ -118,8 +137,12 @@ class NodeStore:
     def attributes(self) -> NodeAttributes:
         # Made late, so that the nodes inherit what `on_fit_start` and `on_train_start` have set up.
         if self._attributes is None:
-            self._attributes = NodeAttributes(self._owners.tables(), self.count)
+            self._attributes = NodeAttributes(self._tables(), self.count)
         return self._attributes
+
+    @property
+    def module(self) -> nn.Module:
+        return self._owners.networks[""]
 
     def reset_attributes(self) -> None:
         self._attributes = None
@@ -151,6 +174,14 @@ class NodeStore:
             gradient, has_grad = tensors.gradient_of(slot)
             if self.exports_gradients and any(has_grad):
                 state["grad"], state["has_grad"] = gradient, has_grad
+        if personal := tensors.layout.personal_model:
+            # In a part of their own, which is left out of whatever goes to another site.
+            state["personal"] = {"tensors": {name: state["tensors"].pop(name) for name in personal}}
+            if extent == "all":
+                state["personal"]["optimizers"] = take_out(
+                    personal.values(), self.optimizers.optimizers, state["optimizers"]
+                )
+                state["personal"]["gradients"] = dict(self.personal_gradients.of(slot))
         return state
 
     def export_held(self, extent: Extent) -> dict[int, NodeState]:
@@ -162,6 +193,13 @@ class NodeStore:
         tensors, rule, device = self.tensors, self.rule, self.channel.device
         if "tensors" in state:
             tensors.load(slot, state["tensors"])
+        if personal := state.get("personal"):
+            tensors.load(slot, personal["tensors"])
+            if "optimizers" in state and "optimizers" in personal:
+                state = {**state, "optimizers": put_back(state["optimizers"], personal["optimizers"])}
+            gradients = personal.get("gradients", {}) if "grad" in state else {}
+            self.personal_gradients.of(slot).clear()
+            self.personal_gradients.of(slot).update({n: each.to(device, copy=True) for n, each in gradients.items()})
         if "rule_state" in state:
             self.bytes_sent[slot] = state["bytes_sent"]
             for name, row in state["rule_state"].items():
@@ -183,7 +221,7 @@ class NodeStore:
             if "privacy" in state:
                 self.privacy_accounts[node] = state["privacy"]
             if node in slots:
-                self.adopt(slots[node], state if tensors else {**state, "tensors": {}})
+                self.adopt(slots[node], state if tensors else {**state, "tensors": {}, "personal": None})
 
     def adopt_rule_of(self, previous: "NodeStore") -> None:
         """Go on from an earlier `fit` of the same nodes. As in Lightning, the optimizers start afresh."""
@@ -193,7 +231,7 @@ class NodeStore:
 
     def copy_of(self, slot: int, bytes_sent: int) -> NodeState:
         """What a node that comes back takes from this neighbour."""
-        state = {part: each for part, each in self.export(slot).items() if part not in ("grad", "has_grad")}
+        state = {part: each for part, each in self.export(slot).items() if part not in NOT_LENT}
         return {**state, "bytes_sent": bytes_sent, "link_state": {}, "logged": []}
 
     def load_optimizers(self, common: Sequence[dict[str, Any]]) -> None:
@@ -211,6 +249,9 @@ class NodeStore:
                     self.optimizers.load_settings(state["optimizers"])
         self._waiting, self.is_adopting = {}, False
 
+    def _tables(self) -> list[Table]:
+        return self._owners.tables(entry.tensor for entry in self.tensors.layout.entries.values())
+
     def _account_of(self, node: int) -> NodeState:
         return {"privacy": self.privacy_accounts[node]} if node in self.privacy_accounts else {}
 
@@ -223,7 +264,7 @@ class NodeStore:
         try:
             yield
         finally:
-            self.attributes.show(0)
+            self.attributes.rest()
             self.optimizers.show(0)
             self.attributes.mark_unchanged()
 

@@ -1,6 +1,7 @@
 """Every node's parameters, buffers and gradients, with the module pointed at one node's at a time."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -37,29 +38,24 @@ class NodeTensors:
     is_one_model = False
 
     def __init__(self, layout: Layout, count: int, stages_first: bool = True) -> None:
-        self.layout = layout
         self.count = count
         #: Under a shared gradient, how much each slot counts among those of this process. They sum to 1.
         self.shares = [1 / count for _ in range(count)]
         self._stages_first = stages_first
-        self._trained, self._kept = _entries_of(layout)
-        #: The tensors that are held once.
-        self.shared = {name: entry.tensor for name, entry in self._kept.items() if entry.may_be_constant}
-        self._values: dict[str, SharedValue] = {}
-        self._own = {
-            name: aligned_stack(entry.tensor[None], count + 1)
-            for name, entry in self._kept.items()
-            if name not in self.shared
-        }
         #: The module's own memory, and other memory to stage in where that does not suit.
         self._plain: dict[str, Tensor] = {}
         self._spare: dict[str, Tensor] = {}
+        self._values: dict[str, SharedValue] = {}
         self._shown: Showing | None = None
         self._grads_of: int | None = None
         self._is_read_only = self._writes_are_common = False
         self._staged_version = 0
-        columns = [entry.tensor.detach().reshape(-1) for entry in self._trained]
-        self._allocate(torch.cat(columns or [torch.zeros(0)]))
+        #: The tensors that are held once, those of which each slot has a copy, and all that a turn points elsewhere.
+        self.shared: dict[str, Tensor] = {}
+        self._own: dict[str, Tensor] = {}
+        self._moving: list[Entry] = []
+        self.stacks: dict[str, Tensor] = {}
+        self._lay_out(layout)
 
     def attach(self) -> None:
         """Take over the module's tensors, on whichever device they are now. They become the average slot."""
@@ -164,7 +160,7 @@ class NodeTensors:
     def share_again(self) -> None:
         """Hold once whatever may be, now that all slots are equal."""
         self.synchronize()
-        for name in [name for name in self._own if self._kept[name].may_be_constant]:
+        for name in [name for name in self._own if self._may_be_shared(self._kept[name])]:
             entry = self._kept[name]
             entry.point_at(self._plain.pop(name).copy_(self._own.pop(name)[0]))
             self.shared[name], self._values[name] = entry.tensor, SharedValue(entry.tensor)
@@ -206,17 +202,35 @@ class NodeTensors:
         self._allocate(self._flat[-1])
 
     def change_layout(self, layout: Layout) -> None:
-        """Between steps, with no gradients held. Every slot keeps its values."""
+        """Between turns. Every slot keeps its values and gradients, and gets the module's of a tensor that is new."""
         self.synchronize()
-        for name in self.shared.keys() & layout.exchanged.keys():
-            self._plain[name] = self._values.pop(name).value
-            del self.shared[name]
-        self.layout, stacks, rows = layout, self.stacks, len(self._flat)
-        self._trained, self._kept = _entries_of(layout)
-        self._own = {
-            name: aligned_stack(stacks[name], self.count + 1) for name in self._kept if name not in self.shared
-        }
-        self._allocate(torch.cat([stacks[name][:rows].reshape(rows, -1) for name in layout.exchanged], dim=1))
+        values = {entry.tensor: self.stacks[entry.name] for entry in self._moving}
+        flags = zip(*self.has_grad, strict=True)
+        gradients = dict(zip(self.layout.starts, zip(self.grad_stacks.values(), flags, strict=False), strict=False))
+        is_split = len(self.grad) > 1
+        self.release()
+        self._lay_out(layout)
+        self.attach()
+        kept = {name: values[entry.tensor] for name, entry in layout.entries.items() if entry.tensor in values}
+        differing = {name: rows for name, rows in kept.items() if not _are_alike(rows)}
+        self.keep_per_node(differing)
+        for name, rows in differing.items():
+            self.stacks[name].copy_(rows)
+        self.restage()
+        if is_split:
+            self.split_gradients()
+        for index, (name, parameter) in enumerate(layout.exchanged.items()):
+            parameter.grad = None
+            if parameter in gradients:
+                rows, has_grad = gradients[parameter]
+                self.grad_stacks[name].copy_(rows)
+                for slot, flags_of_slot in enumerate(self.has_grad):
+                    flags_of_slot[index] = has_grad[slot % len(has_grad)]
+
+    def differ_in(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether the slots have other values of any of these untrained tensors."""
+        ids = set(map(id, tensors))
+        return not all(_are_alike(rows) for name, rows in self._own.items() if id(self._kept[name].tensor) in ids)
 
     def distances(self) -> list[float]:
         """Each node's distance from the average slot."""
@@ -263,6 +277,21 @@ class NodeTensors:
         if gradient is not None:
             self.grad[slot] = gradient
 
+    @contextmanager
+    def lending_gradients(self, slot: int, has_grad: Sequence[Sequence[bool]]) -> Iterator[None]:
+        """Put the slot's in `grad` for a while, where they are only looked at."""
+        rows, trained = len(self.grad), self._trained
+        if rows and has_grad:
+            for entry, view, flag in zip(
+                trained, self._grad_views(slot % rows), has_grad[slot % len(has_grad)], strict=True
+            ):
+                entry.tensor.grad = view if flag else None
+        try:
+            yield
+        finally:
+            for entry in trained:
+                entry.tensor.grad = None
+
     def begin_batch(self, shares: Sequence[float]) -> None:
         """Under a shared gradient, say how much each slot counts."""
 
@@ -300,6 +329,22 @@ class NodeTensors:
         return self._grad_view_cache[slot]
 
     # Layout
+
+    def _lay_out(self, layout: Layout) -> None:
+        """Every slot starts as the module is now."""
+        self.layout = layout
+        self._trained, self._kept = _entries_of(layout)
+        self.shared = {name: entry.tensor for name, entry in self._kept.items() if self._may_be_shared(entry)}
+        self._own = {
+            name: aligned_stack(entry.tensor[None], self.count + 1)
+            for name, entry in self._kept.items()
+            if name not in self.shared
+        }
+        columns = [entry.tensor.detach().reshape(-1) for entry in self._trained]
+        self._allocate(torch.cat(columns or [torch.zeros(0)]))
+
+    def _may_be_shared(self, entry: Entry) -> bool:
+        return entry.may_be_constant and entry.name not in self.layout.personal_model
 
     def _allocate(self, weights: Tensor) -> None:
         with torch.inference_mode(False):
@@ -421,6 +466,10 @@ def _entries_of(layout: Layout) -> tuple[list[Entry], dict[str, Entry]]:
     """Those in the flat buffer, and the others."""
     kept = {name: entry for name, entry in layout.entries.items() if name not in layout.exchanged}
     return [layout.entries[name] for name in layout.exchanged], kept
+
+
+def _are_alike(rows: Tensor) -> bool:
+    return not rows.stride(0) or bool(same_bits(rows, rows[:1].expand_as(rows)))
 
 
 def _of_same_shape(entry: Entry, current: Tensor | None, before: Tensor) -> Tensor:

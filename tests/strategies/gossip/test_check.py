@@ -60,7 +60,7 @@ def test_it_says_why_a_module_of_the_other_package_does_not_fuse():
 
 
 def test_it_gives_a_refusal_and_refuses_bad_arguments():
-    assert "LBFGS does not work under gossip" in str(check(Classifier(optimizer=optim.LBFGS), train_loader()))
+    assert "LBFGS needs one model" in str(check(Classifier(optimizer=optim.LBFGS), train_loader(), algorithm="dsgd"))
     with pytest.raises(UsageError, match="not a Linear"):
         check(nn.Linear(1, 1), train_loader())
     with pytest.raises(UsageError, match="nodes"):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -34,6 +35,7 @@ from litflock.strategies.gossip.adapter.loaders.by_process import (
     replicas_of,
 )
 from litflock.strategies.gossip.adapter.loaders.own import own_evaluation
+from litflock.strategies.gossip.adapter.owners import layout_of
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.net.living.sites import SiteEnd
 
@@ -53,6 +55,8 @@ def evaluation_loader(loader: Any, readers: Readers) -> Any:
         if not isinstance(loader, DataLoader) or loader.batch_size is None:
             raise UsageError("Evaluation data that is split by node needs a plain DataLoader with a `batch_size`.")
         own = [shards[node] for node in channel.held]
+        if len(own) > 1 and layout_of(readers.trainer).personal_model:
+            return _SiteBySite(loader, own, is_per_process=channel.size > 1)
         pooled = _with_all_samples(loader, channel) if channel.size == 1 else loader_of_shard(loader, _joined(own))
         return _PerSite(loader, pooled, own, is_per_process=channel.size > 1)
     if is_indexed(loader):
@@ -115,6 +119,28 @@ class _PerSite(_Wrapper):
         sites = [loader_of_shard(self.original, shard, **_NO_WORKERS) for shard in self._shards]
         for batches in itertools.zip_longest(*sites, self._own):
             yield NodeBatches(list(batches))
+
+
+@dataclass
+class SiteBatches(NodeBatches):
+    #: The slot whose site the average model's batch comes from, and whose personal layers it needs.
+    slot_of_average: int
+
+
+class _SiteBySite(_PerSite):
+    """With personal layers, each of the average model's batches must be of one site."""
+
+    def __init__(self, original: Any, shards: list[Any], is_per_process: bool) -> None:
+        super().__init__(original, loader_of_shard(original, _joined(shards)), shards, is_per_process)
+
+    def __len__(self) -> int:
+        return sum(len(loader_of_shard(self.original, shard, **_NO_WORKERS)) for shard in self._shards)
+
+    def _for_trainer(self) -> Iterator[NodeBatches]:
+        sites = [loader_of_shard(self.original, shard, **_NO_WORKERS) for shard in self._shards]
+        in_turn = ((slot, batch) for slot, site in enumerate(sites) for batch in site)
+        for *batches, (slot, batch) in itertools.zip_longest(*sites, in_turn):
+            yield SiteBatches([*batches, batch], slot)
 
 
 def _joined(shards: list[Any]) -> Any:

@@ -29,7 +29,7 @@ _OF_THE_ROSTER = ("nodes", "graph", "graph_fingerprint", "has_faults")
 def on_its_own(run: Run) -> Iterator[None]:
     """Within the block, the average model is the latest that all have made or, if that is outdated, this process's."""
     assert isinstance(run.channel, LivingEnd)
-    was_fresh = run.nodes._average_is_fresh
+    was_fresh = run.nodes.has_fresh_average
     try:
         with run.channel.alone():
             yield

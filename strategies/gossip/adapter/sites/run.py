@@ -50,6 +50,15 @@ class _SiteEvents(PortableCallback):
         self._corrections = 0
 
     @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        nodes, inside = self._fit.run.nodes, self._channel.inside
+        if self._channel.replicas > 1:
+            # They are the site's, and not each device's.
+            own = {name: nodes.tensors.stacks[name][0].clone() for name in nodes.tensors.layout.personal_model}
+            nodes.tensors.load_for_all({name: inside.copy_from_first("average", each) for name, each in own.items()})
+            nodes.accept_weights()
+
+    @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         channel = self._channel
         present, sent = channel.present, sum(channel.sent.values())
@@ -105,6 +114,11 @@ def _average_over_devices(fit: Fit, channel: SiteEnd, stack: ExitStack) -> None:
         tensors.synchronize()
         tensors.zero_missing_gradients()
         inside.add_up("exchange", tensors.grad).div_(inside.size)
+        own = fit.run.nodes.personal_gradients.of(0)
+        if tensors.layout.personal_parameters:
+            for name in sorted(set().union(*inside.all_gather("exchange", list(own)))):
+                gradient = own.get(name, torch.zeros_like(tensors.stacks[name][0])).contiguous()
+                own[name] = inside.add_up("exchange", gradient).div_(inside.size)
         tensors.has_grad[0][:] = map(any, zip(*inside.all_gather("exchange", tensors.has_grad[0]), strict=True))
 
     def pool_gradients() -> None:
@@ -114,8 +128,8 @@ def _average_over_devices(fit: Fit, channel: SiteEnd, stack: ExitStack) -> None:
 
     def once_a_batch() -> None:
         nonlocal averaged_in
-        if averaged_in != fit.run.position.batches:
-            averaged_in = fit.run.position.batches
+        if averaged_in != fit.round.passes:
+            averaged_in = fit.round.passes
             average()
 
     stack.enter_context(internals.replaced(fit.round, "pool_gradients", pool_gradients))

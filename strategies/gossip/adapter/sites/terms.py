@@ -9,6 +9,7 @@ from litflock.common.options import option_names
 from litflock.strategies.gossip.adapter import internals
 from litflock.strategies.gossip.adapter.agreement import OPTIONAL, describe_model, describe_trainer, plain_settings
 from litflock.strategies.gossip.adapter.loaders.base import training_loaders
+from litflock.strategies.gossip.adapter.owners import layout_of
 from litflock.strategies.gossip.adapter.privacy.opacus_parts import is_private
 from litflock.strategies.gossip.algorithms import Algorithm
 from litflock.strategies.gossip.errors import UnsupportedError
@@ -27,6 +28,7 @@ def describe_site(trainer: Trainer, options: Options, algorithm: Algorithm) -> d
         if internals.validates_by_time(trainer):
             raise UnsupportedError("Sites validate together, so val_check_interval must count batches, and not time.")
         internals.total_steps(trainer)
+        layout = layout_of(trainer, as_named=True)
         schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
         parts |= {
             **vars(options.exchange),
@@ -41,11 +43,10 @@ def describe_site(trainer: Trainer, options: Options, algorithm: Algorithm) -> d
             "gradient clipping": (trainer.gradient_clip_val, trainer.gradient_clip_algorithm),
             "a loss scale": getattr(trainer.precision_plugin, "scaler", None) is not None,
             "the use of Opacus": is_private(trainer),
-            "the trained parameters": _digest(
-                n for n, each in trainer.lightning_module.named_parameters() if each.requires_grad
-            ),
+            "the trained parameters": _digest(n for n, each in layout.frozen.items() if each.requires_grad),
         }
-        if (classes := _class_names(trainer)) is not None:
+        # A personal head is there for sites that name their classes differently.
+        if not layout.personal_parameters and (classes := _class_names(trainer)) is not None:
             parts[f"the class names{OPTIONAL}"] = classes if len(classes) <= _MOST_CLASSES_SHOWN else _digest(classes)
     return {name: str(value) for name, value in parts.items()}
 

@@ -21,6 +21,7 @@ from litflock.strategies.gossip.execution.memory import reuse_freed_memory
 from litflock.strategies.gossip.execution.network import Network
 from litflock.strategies.gossip.execution.settings import AttributeWatch
 from litflock.strategies.gossip.net.meetings import Topic
+from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.round import Round
 from litflock.strategies.gossip.site.rule import Rule
 
@@ -62,6 +63,7 @@ class Lockstep:
         round: Round,
         rule: Rule,
         fuse: bool | None,
+        layout: Layout,
         variables: OwnVariables | None,
         at_once: AtOnce | None,
         announce: Callable[[str], None],
@@ -75,7 +77,9 @@ class Lockstep:
         self._announce = announce
         self._network = Network(module)
         self._joinable = Joinable(self._network)
-        self._norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+        self._norms = [
+            each for each in module.modules() if isinstance(each, _BatchNorm) and not layout.is_personal(each)
+        ]
         self._norms_in_network = [layer for layer in self._network.called.modules() if isinstance(layer, _BatchNorm)]
         self._places = {id(tensor): place for place, layer in enumerate(self._norms) for tensor in _tensors_of(layer)}
         self._has_normalized = False
@@ -102,7 +106,7 @@ class Lockstep:
             spread_statistics(nodes.tensors, self._norms)
             self.has_joined, self.why_not_joined = True, None
             return outputs
-        trained = list(nodes.tensors.layout.exchanged.values())
+        trained = [*nodes.tensors.layout.exchanged.values(), *nodes.tensors.layout.personal_parameters.values()]
         self.surroundings = Surroundings(list(self._module.modules()), trained, steps.device)
         if steps.device.type == "cpu":
             reuse_freed_memory()

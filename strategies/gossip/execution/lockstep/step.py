@@ -17,8 +17,8 @@ from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.execution.backend import Steps
 from litflock.strategies.gossip.execution.lockstep.ambient import Ambient, Surroundings
 from litflock.strategies.gossip.execution.lockstep.batch_norm import BatchNormCall
-from litflock.strategies.gossip.execution.lockstep.intercepting import Intercepting
 from litflock.strategies.gossip.execution.lockstep.joining import call_joined
+from litflock.strategies.gossip.execution.lockstep.personal import StandIns
 from litflock.strategies.gossip.execution.lockstep.sums import Differentiation, Stage, Sums
 from litflock.strategies.gossip.net.meetings import Topic
 from litflock.strategies.gossip.site.streams import set_torch_state, torch_state
@@ -76,6 +76,7 @@ class LockstepBatch:
         self._steps = steps
         self._sums = sums
         self._pool = pool
+        self._stand_ins = StandIns(steps.nodes)
         self._surroundings = host.surroundings
         self._modes = stacked_modes()
         self._current: _Node | None = None
@@ -146,6 +147,7 @@ class LockstepBatch:
 
     def _differentiate(self, due: list[_Node]) -> dict[int, Any]:
         self._act_as(due[0])
+        self._stand_ins.before_backward()
         calls = {node.slot: node.request for node in due}
         if due[0].topic == (Stage.GRAD,):
             return self._sums.grad(calls)
@@ -153,6 +155,7 @@ class LockstepBatch:
             # Each node's code goes on, and may change the gradient.
             self._steps.nodes.tensors.split_gradients()
         self._sums.backward(calls)
+        self._stand_ins.collect_gradients(self._sums.shares)
         return {}
 
     # The network, on the nodes' joined batches
@@ -195,7 +198,7 @@ class LockstepBatch:
             torch.autograd.backward: self._on_backward,
             Tensor.backward: self._on_backward,
         }
-        with Intercepting(handlers):
+        with self._stand_ins.mode_for(slot, handlers):
             with self._steps.precision():
                 output = self._steps.forward(slot)
             self._returned.add(slot)
@@ -216,7 +219,7 @@ class LockstepBatch:
 
     def _on_batch_norm(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
         call = BatchNormCall(*args, **kwargs)
-        if not call.training or self._current is None:
+        if not call.training or self._current is None or self._stand_ins.is_personal(call):
             return real(*args, **kwargs)
         return call.pooled(self._sums.shares[self._current.slot], partial(self._wait, self._host.topic_of(call)))
 

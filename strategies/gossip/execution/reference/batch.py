@@ -44,7 +44,11 @@ class ReferenceBatch:
         self._nodes = nodes
         self._rule = rule
         self._announce = announce
-        self._norms: dict[str, Any] = {name: layer for name, layer in module.named_modules() if _is_any_norm(layer)}
+        self._norms: dict[str, Any] = {
+            name: layer
+            for name, layer in module.named_modules()
+            if _is_any_norm(layer) and not nodes.tensors.layout.is_personal(layer)
+        }
         self._survey: Survey | None = None
         self._surveyed = 0
         #: The subclasses, and the stored tensor that they were made for.

@@ -1,6 +1,6 @@
 """What has changed in one node's table since some moment, and how the same change is made for other nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from litflock.strategies.gossip.site.attributes.copies import PRIMITIVES, Keeps, contents, copy_of
@@ -31,15 +31,19 @@ class Mark:
 
     def forget(self, is_stale: Callable[[Any], Any]) -> None:
         """Such values count as assigned since."""
-        for key in [key for key, value in self.entries.items() if is_stale(value)]:
-            del self.entries[key]
+        self.drop([key for key, value in self.entries.items() if is_stale(value)])
+
+    def drop(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            self.entries.pop(key, None)
             self._watches.pop(key, None)
 
-    def changes(self) -> Changes:
+    def changes(self, with_updates: bool = False) -> Changes:
+        """A metric has changed only if it was reset, unless `with_updates`."""
         own = self._table.own()
         changes: Changes = dict.fromkeys(_assigned(self.entries, own))
         if self._table.is_reset is not None:
-            return dict.fromkeys(own) if changes and self._table.is_reset() else {}
+            return dict.fromkeys(own) if changes and (with_updates or self._table.is_reset()) else {}
         for key, watch in self._watches.items():
             if key not in changes and (written := watch.changed()):
                 changes[key] = set(map(id, written))

@@ -142,3 +142,17 @@ def are_equal(first: Any, second: Any, keeps: Keeps, seen: frozenset[int] = froz
 def _is_same(old: Any, new: Any) -> bool:
     """A bound method or a NumPy scalar is a new object each time that it is looked up."""
     return old is new or (type(old) is type(new) and kind_of(old) in (Kind.CONSTANT, Kind.FUNCTION) and old == new)
+
+
+def undoer(thing: object) -> Callable[[], None]:
+    """Takes back what is assigned to the object from now on, or appended to its lists."""
+    before = dict(vars(thing))
+    lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
+
+    def undo() -> None:
+        vars(thing).clear()
+        vars(thing).update(before)
+        for value, length in lengths:
+            del value[length:]
+
+    return undo

@@ -25,12 +25,14 @@ class NodeAttributes:
     """Gives each of `count` nodes, and the average model, its own state in all that the tables can reach.
 
     Most tables never change. Those are looked over after each turn, and only the others are exchanged.
-    What changes between turns, while the first node is on show, is meant for all nodes.
+    What changes between turns, while one slot rests on show, is meant for all nodes.
     """
 
     def __init__(self, tables: Sequence[Table], count: int) -> None:
         self._count = count
         self._slot = 0
+        #: The slot that is on show between turns.
+        self.resting = 0
         self._reach = Reach(count + 1)
         #: Tells what stays in its place, whichever node is on show.
         self.keeps = self._reach.keeps
@@ -57,9 +59,20 @@ class NodeAttributes:
             self._exchange(self._slots[self._slot], self._slots[slot])
             self._slot = slot
 
+    def rest(self) -> None:
+        self.show(self.resting)
+
+    def rest_on(self, slot: int) -> None:
+        """Between turns, choose whose attributes the code that runs once sees."""
+        if slot != self.resting:
+            self.spread_changes()
+            self.show(slot)
+            self.resting = slot
+            self.mark_unchanged()
+
     def spread_changes(self) -> None:
         """Give all nodes what has changed since `mark_unchanged`."""
-        if self._slot != 0:
+        if self._slot != self.resting:
             return
         self._activate(self._quiet.changed())
         for deferred in self._deferred:
@@ -68,12 +81,12 @@ class NodeAttributes:
         for table in list(self._active):
             if (mark := self._at_rest.get(table)) and (changes := mark.changes()):
                 self._adopt_new_values(table, changes)
-                others = (node.entries.get(table) for node in self._nodes if node is not self._slots[0])
+                others = (node.entries.get(table) for node in self._nodes if node is not self._slots[self._slot])
                 mark.carry(changes, [table.base, *(each for each in others if each is not None)])
                 self._at_rest[table].move_to(table.own())
 
     def mark_unchanged(self) -> None:
-        """The first node is on show, and code that runs once per process is about to see it."""
+        """The resting slot is on show, and code that runs once per process is about to see it."""
         self._end_turn()
         for table, mark in self._at_rest.items():
             mark.move_to(table.own())
@@ -83,10 +96,12 @@ class NodeAttributes:
             self._warn_of_common_changes()
 
     def mark_evaluated(self) -> None:
+        self.rest_on(0)
         self._at_evaluation = {table: Mark(table, table.own(), self.keeps) for table in self._active}
 
     def update_average(self) -> None:
         """The average model takes no training steps, so it gets what training has changed on the first node."""
+        self.rest_on(0)
         self.spread_changes()
         self._warn_of_common_changes()
         self._carry_to_average()
@@ -98,9 +113,19 @@ class NodeAttributes:
             table.exchange(mark.entries)
         self.mark_unchanged()
 
-    def add(self, table: Table) -> None:
-        """Between turns, make one more table per node."""
-        self._take(self._reach.from_tables([table]))
+    def add(self, *tables: Table) -> None:
+        """Between turns, make more tables per node. One that is known already may have more entries in common."""
+        known = {id(table.live): table for table in (*self._quiet.tables, *self._active)}
+        for table in tables:
+            if (old := known.get(id(table.live))) is not None and (keys := set(table.shared) - set(old.shared)):
+                old.shared = {*old.shared, *keys}
+                for entries in (old.base, *(node.entries.get(old, {}) for node in self._nodes)):
+                    for key in keys:
+                        entries.pop(key, None)
+                for marks in self._at_rest, self._at_evaluation:
+                    if old in marks:
+                        marks[old].drop(keys)
+        self._take(self._reach.from_tables(tables))
 
     # Nodes that come and go. These are for the time between turns.
 
@@ -118,6 +143,7 @@ class NodeAttributes:
 
     def adopt(self, slot: int, exported: OwnAttributes | None) -> None:
         """Put a node in a slot: for None, one that has not trained yet. It gets the first slot's schedule."""
+        self.rest_on(0)
         self.spread_changes()
         node = exported or OwnAttributes()
         if node is self._slots[slot]:
@@ -130,6 +156,7 @@ class NodeAttributes:
 
     def resize(self, count: int) -> None:
         """Keep the first slots and the average's, and add nodes that have not trained. There may be no node at all."""
+        self.rest_on(0)
         self.spread_changes()
         *nodes, average = self._slots
         added = [OwnAttributes() for _ in range(count - len(nodes))]
@@ -226,7 +253,7 @@ class NodeAttributes:
         average = self._slots[-1]
         self._fill(average)
         for table, mark in self._at_evaluation.items() if self._count else ():
-            mark.carry(mark.changes(), [average.entries[table]])
+            mark.carry(mark.changes(with_updates=True), [average.entries[table]])
 
     def _take(self, found: Found) -> None:
         """Start to follow what a search has found, as the first node has it now."""

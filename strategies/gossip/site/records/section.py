@@ -15,14 +15,15 @@ from litflock.strategies.gossip.errors import CheckpointMismatchError, DivergedE
 from litflock.strategies.gossip.net.channel import Channel
 from litflock.strategies.gossip.site.averaging import agree_on_shared
 from litflock.strategies.gossip.site.nodes import Nodes
-from litflock.strategies.gossip.site.optimizers import parameters_of
 from litflock.strategies.gossip.site.records.collecting import collect_records
 from litflock.strategies.gossip.site.records.old_layouts import with_records
 from litflock.strategies.gossip.site.records.repeats import with_repeats, without_repeats
-from litflock.strategies.gossip.site.store import Extent, NodeState, NodeStore
+from litflock.strategies.gossip.site.store import NOT_LENT, Extent, NodeState, NodeStore
+from litflock.strategies.gossip.site.switches import set_switches, switches_of
 
 SECTION = "gossip"
 FORMAT_VERSION = 3
+_OWN_PARTS = frozenset({"bytes_sent", "logged", "personal", "privacy"})
 _PARTS = ("identity", "position", "node_metrics")
 
 
@@ -77,7 +78,10 @@ def gather_records(
     agree_on_shared(store.tensors, channel)
     own = store.export_held(extent)
     if channel.size > 1:
+        personal = {node: record["personal"] for node, record in own.items() if "personal" in record}
         own = {node: for_others(record, store.tensors.layout.personal) for node, record in own.items()}
+        for node in personal if store.personal.is_one_machine else ():
+            own[node]["personal"] = personal[node]
     _refuse_divergence(store, channel)
     if store.tensors.is_one_model:
         own = without_repeats(own, store.tensors.layout.exchanged)
@@ -85,8 +89,8 @@ def gather_records(
 
 
 def for_others(record: NodeState, personal: Collection[str]) -> NodeState:
-    """Without what may hold a value from a batch: buffers that are no part of the model, and the text of an error."""
-    record = dict(record)
+    """Without what may hold a value from a batch: personal tensors, and the text of an error."""
+    record = {part: each for part, each in record.items() if part != "personal"}
     if "tensors" in record:
         record["tensors"] = {name: tensor for name, tensor in record["tensors"].items() if name not in personal}
     if "not_fused" in record:
@@ -98,6 +102,15 @@ def common_part(store: NodeStore, average: Mapping[str, Any], extent: Extent) ->
     """What belongs to no one node. `average` is the checkpoint's `state_dict`."""
     exchanged = list(store.tensors.layout.exchanged)
     part = {"format_version": FORMAT_VERSION, "exchanged": exchanged, "common": _missing_from(average, store)}
+    part["first_exchanged"] = store.at_start["exchanged"]
+    names = {entry.tensor: name for name, entry in store.tensors.layout.entries.items()}
+    part["groups"] = [
+        [[names.get(each, "") for each in group["params"]] for group in optimizer.param_groups]
+        for optimizer in store.optimizers.optimizers
+    ]
+    part["keeps_exchanging"] = store.keeps_exchanging
+    part["switches"] = dict(sorted(switches_of(store.module).items() - store.at_start["switches"].items()))
+    part["personal"] = sorted(store.tensors.layout.personal_aliases)
     return part | ({"rule": store.rule.common_part(), "traffic": asdict(store.traffic)} if extent == "all" else {})
 
 
@@ -115,27 +128,44 @@ def with_stand_ins(section: dict[str, Any]) -> dict[str, Any]:
     def filled(record: NodeState) -> NodeState:
         if "stand_in" not in record:
             return record
-        borrowed = {k: v for k, v in records[record["stand_in"]].items() if k not in ("grad", "has_grad")}
-        return {**borrowed, "logged": [], **{k: record[k] for k in record.keys() & {"bytes_sent", "logged", "privacy"}}}
+        borrowed = {k: v for k, v in records[record["stand_in"]].items() if k not in NOT_LENT}
+        return {**borrowed, "logged": [], **{k: record[k] for k in record.keys() & _OWN_PARTS}}
 
     # The links' state belongs to a graph without those nodes.
     return {**section, "nodes": [{**filled(record), "link_state": {}} for record in records], "graph_changed": True}
 
 
 def adopt_layout(nodes: Nodes, section: Mapping[str, Any]) -> None:
-    """Exchange again the parameters that were unfrozen during the stored run. Any other difference is refused later."""
-    layout, names = nodes.tensors.layout, set(section.get("exchanged", ()))
-    held = set(parameters_of(nodes.optimizers.optimizers))
-    unfrozen = [tensor for name, tensor in layout.frozen.items() if name in names and tensor in held]
-    if unfrozen and layout.exchanged.keys() <= names:
-        nodes.change_layout([*layout.exchanged.values(), *unfrozen])
+    """Freeze and unfreeze as the stored run did, if it began as this one. Any other difference is refused later."""
+    layout, names = nodes.tensors.layout, section.get("exchanged", [])
+    if not (began_alike(nodes, section) and layout.entries.keys() >= set(names)):
+        return
+    set_switches(nodes.module, section["switches"])
+    nodes.keeps_exchanging = section["keeps_exchanging"]
+    personal = (set(section["personal"]) & layout.aliases.keys()) - layout.personal_aliases
+    if personal or names != list(layout.exchanged):
+        nodes.change_layout((layout.entries[name].tensor for name in names), personal)
+
+
+def began_alike(nodes: Nodes, section: Mapping[str, Any]) -> bool:
+    return section.get("first_exchanged") == nodes.at_start["exchanged"]
+
+
+def add_stored_groups(nodes: Nodes, section: Mapping[str, Any]) -> None:
+    """Give the optimizers the parameter groups that were added during the stored run, where no hook has done so."""
+    entries = nodes.tensors.layout.entries
+    for optimizer, groups in zip(nodes.optimizers.optimizers, section.get("groups", ()), strict=False):
+        for names in groups[len(optimizer.param_groups) :]:
+            if entries.keys() >= set(names):
+                optimizer.add_param_group({"params": [entries[name].tensor for name in names]})
 
 
 def adopt_nodes(store: NodeStore, section: Mapping[str, Any], extent: Extent) -> None:
     store.tensors.load_for_all(section["common"])
     records = {node: section["nodes"][node] for node in store.channel.held}
     if extent == "weights":
-        records = {node: {part: each[part] for part in each.keys() & {"tensors"}} for node, each in records.items()}
+        parts = {"tensors", "personal"}
+        records = {node: {part: each[part] for part in each.keys() & parts} for node, each in records.items()}
     store.adopt_held(records)
     if extent != "weights":
         vars(store.traffic).update(section.get("traffic", {}))

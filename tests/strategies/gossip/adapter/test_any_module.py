@@ -294,14 +294,12 @@ class Unfreezing(Classifier):
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda: Classifier(optimizer=optim.LBFGS), {}, "LBFGS does not work under gossip"),
-        (lambda: Classifier(optimizer=optim.SparseAdam), {}, "SparseAdam does not work under gossip"),
-        (lambda: Classifier(lambda: nn.Embedding(3, 3, sparse=True)), {}, "sparse=False"),
-        (lambda: Classifier(lambda: nn.SyncBatchNorm(3)), {}, "Use BatchNorm"),
-        (lambda: Classifier(lambda: nn.LazyLinear(3)), {"enable_model_summary": False}, "lazy parameters"),
+        (lambda: Classifier(optimizer=optim.LBFGS), {}, "LBFGS needs one model"),
+        (lambda: Classifier(optimizer=optim.SparseAdam), {}, "SparseAdam needs one model"),
+        (lambda: Classifier(lambda: nn.SyncBatchNorm(3)), {}, "use BatchNorm"),
         (Classifier, {"sync_batchnorm": True}, "sync_batchnorm"),
         (WithIterator, {}, "dataloader_iter"),
-        (lambda: Unfreezing(Awkward), {"strategy": {"on_failure": "continue"}}, "unfrozen"),
+        (lambda: Unfreezing(Awkward), {"strategy": {"faults": "nodes=1,start=2"}}, "Other parameters are trained"),
         (TwoPlayers, {"strategy": {"algorithm": "gut"}}, "manual optimization"),
     ],
 )

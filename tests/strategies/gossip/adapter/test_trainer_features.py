@@ -187,22 +187,6 @@ def test_what_a_callback_sets_on_the_module_reaches_every_node():
     assert_close(node_states(trainer), PlainGossip(Classifier(seed=4)).run().states)
 
 
-@pytest.mark.parametrize(
-    "callback",
-    [
-        callbacks.StochasticWeightAveraging(0.1),
-        callbacks.BackboneFinetuning(),
-        callbacks.ModelPruning("l1_unstructured"),
-        callbacks.LearningRateFinder(),
-        callbacks.BatchSizeFinder(),
-    ],
-    ids=lambda callback: type(callback).__name__,
-)
-def test_callbacks_that_assume_one_model_are_refused(callback):
-    with pytest.raises(UsageError, match=f"{type(callback).__name__} does not work under gossip"):
-        gossip(Classifier(), callbacks=[callback])
-
-
 def test_a_second_fit_goes_on_with_every_node():
     module = Classifier(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1))
     whole = node_states(gossip(module, strategy={"algorithm": "gut"}))

@@ -19,7 +19,6 @@ from plain_gossip import (
 from ranks import run_ranks
 from torch import nn
 
-from litflock.common.errors import UsageError
 from litflock.strategies.gossip.site.layout import Layout
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
@@ -89,13 +88,29 @@ def test_a_resume_after_the_change_is_exact(rule):
     assert not torch.equal(resumed.lightning_module.model[1].weight, Unfreezing().model[1].weight)
 
 
-def test_a_parameter_that_is_added_to_the_optimizer_is_refused():
+def test_a_group_that_a_hook_adds_for_each_node_is_added_once_and_comes_back_in_a_resume():
     class Adding(Unfreezing):
         def configure_optimizers(self):
             return torch.optim.Adam(self.model[3].parameters())
 
-        def on_train_start(self):
-            self.trainer.optimizers[0].add_param_group({"params": self.model[1].parameters()})
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            if self.current_epoch == 1:
+                self.trainer.optimizers[0].add_param_group({"params": self.model[1].parameters()})
 
-    with pytest.raises(UsageError, match="unfrozen or added"):
-        gossip(Adding())
+    (trainer := gossip(Adding())).save_checkpoint("last.ckpt")
+    assert_close(node_states(trainer), unfrozen(1))
+    resumed, unbroken = (gossip(Adding(), max_epochs=3, ckpt_path=path) for path in ("last.ckpt", None))
+    assert_close(node_states(resumed), node_states(unbroken), 0)
+
+
+@pytest.mark.parametrize("rule", ["dsgd", "auto:hops=1"])
+def test_a_layer_that_is_frozen_in_mid_run_stops_at_the_average_and_is_no_longer_sent(rule):
+    class Freezing(Classifier):
+        def on_train_epoch_start(self):
+            self.model[1].requires_grad_(self.current_epoch == 0)
+
+    short, long = (gossip(Freezing(mlp, torch.optim.AdamW), max_epochs=n, strategy={"algorithm": rule}) for n in (1, 2))
+    for state in node_states(long):
+        assert_close(state["model.1.weight"], short.lightning_module.model[1].weight.data, 0)
+    assert sum(long.strategy.bytes_sent) < 1.2 * sum(short.strategy.bytes_sent)

@@ -196,13 +196,12 @@ class Twice(torch.optim.SGD):
         return super().step(closure)
 
 
-def test_an_optimizer_draws_the_same_on_all_nodes_and_may_not_evaluate_twice():
+def test_an_optimizer_draws_the_same_on_all_nodes_and_may_evaluate_twice():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Something other than the shared gradient")
         first, *others = node_states(fit_shared(Classifier(mlp, partial(Noisy, lr=0.1))))
     torch.testing.assert_close(others, [first] * (SITES - 1), rtol=0, atol=0)
-    with pytest.raises(UsageError, match="more than once"):
-        fit_shared(Classifier(mlp, partial(Twice, lr=0.1)))
+    assert_is_pooled(lambda: Classifier(mlp, partial(Twice, lr=0.1)))
 
 
 class Nudging(Classifier):
