@@ -18,9 +18,11 @@ class Account:
     Args:
         least: The smallest coded message that carries any values.
         other: What the step's other sums are expected to take. They are counted as they are made.
+        delay: By how many steps the message leaves before those are made.
     """
 
-    def __init__(self, share: float, plain: int, least: int, other: int) -> None:
+    def __init__(self, share: float, plain: int, least: int, other: int, delay: int) -> None:
+        self._delay = delay
         self._share = share
         self._plain = plain
         self._least = least
@@ -54,8 +56,9 @@ class Account:
         return size
 
     def available(self, step: Step) -> int:
-        """For this step's message. Reports come up to two steps late, so that much is held back."""
-        held_back = 2 * (max(self._other, int(step.shared["account/other"])) + _CHECK_BYTES)
+        """For this step's message. What the other sums may take before they are reported is held back."""
+        unexpected = max(0, int(step.shared["account/other"]) - self._other)
+        held_back = noted_size(self._other) * (1 + self._delay) + 2 * unexpected + _CHECK_BYTES
         return int(step.shared["account/savings"]) + self.income - held_back
 
     def pay(self, step: Step, size: int) -> None:

@@ -24,12 +24,12 @@ State = MutableMapping[str, Tensor]
 #: What is left of the earlier variances after each turn.
 MEMORY = 0.7
 #: A long axis is turned in blocks, which bounds the arithmetic for each value. Large parameters take smaller ones.
-_BLOCK, _BLOCK_OF_LARGE, _LARGE = 128, 64, 2**18
+_BLOCK, _BLOCK_OF_LARGE, _LARGE = 128, 32, 2**18
 #: No direction counts as less than this share of the mean, or it would never be sent and so never be seen to grow.
 _FLOOR = 0.02
 _SPACING = 1e-4
-#: One block in this many of the other axes gives samples enough.
-_STRIDE = 4
+#: So many blocks of each other axis give samples enough.
+_SAMPLED = 2
 
 
 class Basis:
@@ -41,12 +41,15 @@ class Basis:
         self._axes = axes if len(axes) > 1 and self.size else []
         #: A vector is sent as it is.
         self.turns = bool(self._axes)
-        longest = _BLOCK_OF_LARGE if self.size > _LARGE else _BLOCK
+        self._is_large = self.size > _LARGE
+        longest = _BLOCK_OF_LARGE if self._is_large else _BLOCK
         self._blocks = [math.ceil(length / longest) for length in self._axes]
         self._widths = [math.ceil(length / blocks) for length, blocks in zip(self._axes, self._blocks, strict=True)]
         self._padded = [blocks * width for blocks, width in zip(self._blocks, self._widths, strict=True)]
         self._names = [f"{name}/{axis}" for axis in range(len(self._axes))]
-        self._count = math.prod(self._padded) if self._axes else self.size
+        #: The shape in which the products leave the coefficients.
+        self._layout = [*self._blocks, *self._widths[-1:], *self._widths[:-1]] or [self.size]
+        self._count = math.prod(self._layout)
         self.tiles = math.ceil(self._count / TILE)
         #: The coefficient at each place of the tiles, and each coefficient's place.
         self._order = self._places = torch.empty(0)
@@ -58,11 +61,15 @@ class Basis:
             state[f"{name}/levels"] = torch.zeros(blocks, width, dtype=torch.int16, device="cpu")
 
     def arrange(self, state: State, device: torch.device) -> NDArray[np.int32]:
-        """Put the coefficients into tiles, the largest first. Returns each tile's level above the parameter's."""
-        levels = np.zeros([*self._blocks, *self._widths] or self.size, dtype=np.int16)
+        """Put coefficients of like size into one tile. Returns each tile's level above the parameter's."""
+        axes = len(self._axes)
+        levels = np.zeros(self._layout, dtype=np.int16)
         for axis, name in enumerate(self._names):
-            others = [each for each in range(levels.ndim) if each % len(self._axes) != axis]
+            others = [each for each in range(2 * axes) if each not in (axis, self._dimension_of(axis))]
             levels += np.expand_dims(state[f"{name}/levels"].cpu().numpy(), others)
+        if self._is_large:
+            by_rank = levels.reshape(math.prod(self._blocks), -1).T
+            return np.resize(by_rank, (self.tiles, TILE)).sum(1, dtype=np.int32) // TILE
         order = np.argsort(-levels.ravel(), kind="stable").astype(np.int32)
         places = np.empty_like(order)
         places[order] = np.arange(self._count, dtype=np.int32)
@@ -77,36 +84,35 @@ class Basis:
         if self._padded != self._axes:
             padding = [side for old, new in zip(self._axes, self._padded, strict=True) for side in (new - old, 0)]
             rows = F.pad(rows.view(count, *self._axes), padding[::-1])
-        # Each product moves its axis to the end, so that nothing has to be transposed in memory.
+        # Each product but the last moves its axis to the end, so that the next finds its own in front.
         for name, blocks, width in zip(self._names, self._blocks, self._widths, strict=True):
-            rows = rows.reshape(lead, blocks, width, -1).mT @ state[f"{name}/basis"]
+            rows, basis = rows.reshape(lead, blocks, width, -1), state[f"{name}/basis"]
+            rows = basis.mT @ rows if name == self._names[-1] else rows.mT @ basis
             lead *= blocks
-        return rows.reshape(count, self._count).index_select(1, self._order).view(count, self.tiles, TILE)
+        return self._tiled(rows.reshape(count, self._count))
 
     def from_tiles(self, state: State, tiles: Tensor) -> Tensor:
         count = len(tiles)
-        rows, lead = tiles.flatten(1).index_select(1, self._places), count * math.prod(self._blocks)
+        rows, lead = self._untiled(tiles), count * math.prod(self._blocks)
         for name, blocks, width in reversed(list(zip(self._names, self._blocks, self._widths, strict=True))):
             lead //= blocks
-            rows = state[f"{name}/basis"] @ rows.reshape(lead, blocks, -1, width).mT
+            is_last = name == self._names[-1]
+            rows = rows.reshape(lead, blocks, width, -1) if is_last else rows.reshape(lead, blocks, -1, width).mT
+            rows = state[f"{name}/basis"] @ rows
         if self._padded != self._axes:
             rows = rows.reshape(count, *self._padded)[(slice(None), *map(slice, self._axes))]
         return rows.reshape(count, self.size)
 
     def observe(self, state: State, tiles: Tensor, turn: int) -> float:
         """Learn from a sum of decoded gradients, [tiles, TILE]. Returns its mean square."""
-        values = tiles.flatten().index_select(0, self._places)
-        axes = len(self._axes)
+        values = samples = self._untiled(tiles.unsqueeze(0)).view(self._layout)
         for axis, name in enumerate(self._names):
-            some = [
-                slice(turn % _STRIDE, None, _STRIDE) if other != axis and blocks >= _STRIDE else slice(None)
-                for other, blocks in enumerate(self._blocks)
-            ]
-            samples = values.view(*self._blocks, *self._widths)[tuple(some)].movedim((axis, axes + axis), (0, 1))
-            samples = _exact(samples).flatten(2)
+            strides = [1 if other == axis else max(1, blocks // _SAMPLED) for other, blocks in enumerate(self._blocks)]
+            samples = values[tuple(slice(turn % stride, None, stride) for stride in strides)]
+            samples = _exact(samples.movedim((axis, self._dimension_of(axis)), (0, 1))).flatten(2)
             state[f"{name}/products"] = state[f"{name}/products"].cpu() + (samples @ samples.mT).cpu()
-        exact = _exact(values)
-        return float(exact @ exact) / max(1, self.size)
+        exact = _exact(samples).flatten()
+        return float(exact @ exact) / max(1, len(exact))
 
     def turn(self, state: State) -> None:
         """Take the principal directions of what has been observed."""
@@ -123,6 +129,27 @@ class Basis:
             state[f"{name}/basis"] = (basis.cpu().double() @ directions).to(basis)
             state[f"{name}/products"] = torch.diag_embed(variances * MEMORY)
             state[f"{name}/levels"] = ((variances / variances.mean() + _FLOOR).log2() * OCTAVE).round().short()
+
+    def _dimension_of(self, axis: int) -> int:
+        return len(self._axes) + (axis + 1) % len(self._axes)
+
+    def _tiled(self, rows: Tensor) -> Tensor:
+        """Sorting is slow, so a tile of a large parameter holds the coefficients of one rank in different blocks."""
+        if not self._is_large:
+            return rows.index_select(1, self._order).view(len(rows), self.tiles, TILE)
+        tiles = rows.new_empty(len(rows), self.tiles * TILE)
+        tiles[:, self._count :] = 0
+        for row, target in zip(rows, tiles, strict=True):
+            target[: self._count].view(-1, math.prod(self._blocks)).copy_(row.view(math.prod(self._blocks), -1).T)
+        return tiles.view(len(rows), self.tiles, TILE)
+
+    def _untiled(self, tiles: Tensor) -> Tensor:
+        if not self._is_large:
+            return tiles.flatten(1).index_select(1, self._places)
+        rows = tiles.new_empty(len(tiles), self._count)
+        for row, source in zip(rows, tiles.flatten(1), strict=True):
+            row.view(math.prod(self._blocks), -1).copy_(source[: self._count].view(-1, math.prod(self._blocks)).T)
+        return rows
 
 
 def _exact(values: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A sum of tiles over the nodes, in two hops: each node adds up one slice, and sends it to all."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,10 @@ from torch import Tensor
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import Format
 from litflock.strategies.gossip.algorithms.links import Links
 
-#: A message starts with one byte each of what has gone wrong, of the plan's check, and of the other sums' size.
-_TROUBLE, _CHECK, _OTHER, _NOTES = range(4)
+#: A message starts with a byte of what has gone wrong, one of the plan's check, and two of the other sums' size.
+_TROUBLE, _CHECK, _OTHER, _NOTES = 0, 1, slice(2, 4), 4
 _NOT_FINITE, _NOT_HEARD = 1, 2
-_SIZES_PER_OCTAVE = 8
+_SIZES_PER_OCTAVE = 2048
 
 
 def header_bytes(parameters: int, nodes: int) -> int:
@@ -24,7 +25,7 @@ def header_bytes(parameters: int, nodes: int) -> int:
 
 
 def noted_size(size: int) -> int:
-    """`size`, rounded up to one that a byte can tell."""
+    """`size`, rounded up to one that two bytes can tell."""
     return _size_of(_code_of(size))
 
 
@@ -65,8 +66,9 @@ class CodedSum:
         self._parameters = notes.is_used.shape[1]
         self._header_bytes = header_bytes(self._parameters, len(among))
         self._has_served = False
+        code = _code_of(notes.other_bytes)
         headers = np.empty((*values.shape[:2], self._header_bytes), dtype=np.uint8)
-        headers[..., :_NOTES] = 0 if notes.is_finite else _NOT_FINITE, self._check, _code_of(notes.other_bytes)
+        headers[..., :_NOTES] = 0 if notes.is_finite else _NOT_FINITE, self._check, *divmod(code, 256)
         flags = np.zeros((len(values), headers[0, :, _NOTES:].size * 8), dtype=np.bool_)
         flags[:, : self._parameters] = notes.is_used
         headers[..., _NOTES:] = np.packbits(flags, axis=1).reshape(*values.shape[:2], -1)
@@ -81,7 +83,7 @@ class CodedSum:
         messages, heard = self._under_way.merge()
         headers, parts = self._read(messages)
         header = np.bitwise_or.reduce(headers, axis=1)
-        header[:, _CHECK], header[:, _OTHER] = self._check, headers[..., _OTHER].max(axis=1)
+        header[:, _CHECK], header[:, _OTHER] = self._check, divmod(_largest_code(headers), 256)
         if len(heard) < len(self._among):
             header[:, _TROUBLE] |= _NOT_HEARD
         total = parts.sum(1)
@@ -99,7 +101,7 @@ class CodedSum:
         notes = Notes(
             is_used=np.unpackbits(headers[:, _NOTES:])[: self._parameters].astype(np.bool_),
             is_finite=not trouble & _NOT_FINITE,
-            other_bytes=_size_of(int(headers[:, _OTHER].max())),
+            other_bytes=_size_of(_largest_code(headers)),
         )
         is_whole = not trouble & _NOT_HEARD and bool((headers[:, _CHECK] == self._check).all())
         return Result(
@@ -115,8 +117,12 @@ def _joined(headers: NDArray[np.uint8], body: Tensor) -> Tensor:
     return torch.cat([torch.from_numpy(headers).to(body.device), body], -1)
 
 
+def _largest_code(headers: NDArray[np.uint8]) -> int:
+    return int((headers[..., _OTHER] @ np.array([256, 1])).max())
+
+
 def _code_of(size: int) -> int:
-    return next(code for code in range(256) if _size_of(code) >= size or code == 255)
+    return bisect_left(range(2**16 - 1), size, key=_size_of)
 
 
 def _size_of(code: int) -> int:

@@ -61,7 +61,7 @@ class BudgetedGradient(SharedGradient):
         #: The nodes that were heard last. Some may be lost before the run regroups.
         self._among = list(range(self._nodes))
         least = self._nodes * (self._header_bytes() + int(bytes_of(np.array(FEWEST_BITS))))
-        self._account = Account(self._budget, self._plain, least, self._statistics_bytes(run))
+        self._account = Account(self._budget, self._plain, least, self._statistics_bytes(run), self._delay)
         self._exchange: _Exchange | None = None
         return topology
 

@@ -38,7 +38,7 @@ def test_each_bit_halves_the_error():
 @seeded
 @given(st.integers(0, 2**31))
 def test_a_noted_size_is_never_too_small(size):
-    assert size <= noted_size(size) <= 1.125 * size + 1
+    assert size <= noted_size(size) <= 1.001 * size + 1
 
 
 @seeded
