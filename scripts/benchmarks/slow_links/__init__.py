@@ -1,0 +1,1 @@
+"""`auto:budget=` beside pooled training, and beside its rivals on throttled links."""
