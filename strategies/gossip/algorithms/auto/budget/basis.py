@@ -24,7 +24,7 @@ State = MutableMapping[str, Tensor]
 #: What is left of the earlier variances after each turn.
 MEMORY = 0.7
 #: A long axis is turned in blocks, which bounds the arithmetic for each value. Large parameters take smaller ones.
-_BLOCK, _BLOCK_OF_LARGE, _LARGE = 128, 32, 2**18
+_BLOCK, _BLOCK_OF_LARGE, _LARGE = 256, 32, 2**18
 #: No direction counts as less than this share of the mean, or it would never be sent and so never be seen to grow.
 _FLOOR = 0.02
 _SPACING = 1e-4
@@ -41,8 +41,8 @@ class Basis:
         self._axes = axes if len(axes) > 1 and self.size else []
         #: A vector is sent as it is.
         self.turns = bool(self._axes)
-        self._is_large = self.size > _LARGE
-        longest = _BLOCK_OF_LARGE if self._is_large else _BLOCK
+        self.is_large = self.size > _LARGE
+        longest = _BLOCK_OF_LARGE if self.is_large else _BLOCK
         self._blocks = [math.ceil(length / longest) for length in self._axes]
         self._widths = [math.ceil(length / blocks) for length, blocks in zip(self._axes, self._blocks, strict=True)]
         self._padded = [blocks * width for blocks, width in zip(self._blocks, self._widths, strict=True)]
@@ -67,7 +67,7 @@ class Basis:
         for axis, name in enumerate(self._names):
             others = [each for each in range(2 * axes) if each not in (axis, self._dimension_of(axis))]
             levels += np.expand_dims(state[f"{name}/levels"].cpu().numpy(), others)
-        if self._is_large:
+        if self.is_large:
             by_rank = levels.reshape(math.prod(self._blocks), -1).T
             return np.resize(by_rank, (self.tiles, TILE)).sum(1, dtype=np.int32) // TILE
         order = np.argsort(-levels.ravel(), kind="stable").astype(np.int32)
@@ -135,7 +135,7 @@ class Basis:
 
     def _tiled(self, rows: Tensor) -> Tensor:
         """Sorting is slow, so a tile of a large parameter holds the coefficients of one rank in different blocks."""
-        if not self._is_large:
+        if not self.is_large:
             return rows.index_select(1, self._order).view(len(rows), self.tiles, TILE)
         tiles = rows.new_empty(len(rows), self.tiles * TILE)
         tiles[:, self._count :] = 0
@@ -144,7 +144,7 @@ class Basis:
         return tiles.view(len(rows), self.tiles, TILE)
 
     def _untiled(self, tiles: Tensor) -> Tensor:
-        if not self._is_large:
+        if not self.is_large:
             return tiles.flatten(1).index_select(1, self._places)
         rows = tiles.new_empty(len(tiles), self._count)
         for row, source in zip(rows, tiles.flatten(1), strict=True):

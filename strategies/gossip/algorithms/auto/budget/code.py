@@ -27,7 +27,9 @@ from litflock.strategies.gossip.algorithms.precision import wide_dtype
 #: How much of a node's difference goes into its drift for each step that it was gathered over, and at most.
 _DRIFT_RATE, _MOST_OF_DRIFT = 0.07, 0.5
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 4, 64
-_WINDOWS_PER_TURN = 8
+#: Until the bases fit, what is left over is dropped. It would come in bursts, which Adam remembers for the whole run.
+_WINDOWS_TO_LEARN = 2
+_TURNS_PER_DOUBLING, _MOST_WINDOWS_PER_TURN = 4, 8
 #: How far below the median a parameter's level may lie. One that has had no gradient so far may yet get one.
 _LOWEST_LEVEL = -7 * OCTAVE
 #: A message below this size is not worth sending in parts. A larger one is cut at these shares of the parameters.
@@ -37,7 +39,8 @@ _SIZE_FOR_PARTS, _CUTS = 2**16, (0.08, 0.35)
 class Code:
     """Its state is in the `Step` that each call is given. A step's message has about `size` bytes."""
 
-    def __init__(self, shapes: Sequence[Sequence[int]], size: int) -> None:
+    def __init__(self, shapes: Sequence[Sequence[int]], size: int, is_adaptive: bool) -> None:
+        self._is_adaptive = is_adaptive
         self._bases = [Basis(f"code/{index}", shape) for index, shape in enumerate(shapes)]
         self._sizes = [basis.size for basis in self._bases]
         starts = [0, *accumulate(basis.tiles for basis in self._bases)]
@@ -53,7 +56,9 @@ class Code:
         # Tiles go at different steps, so only a sum over enough steps to send them all shows how they go together.
         steps_for_all = math.ceil(self._tiles * int(bytes_of(np.array(FEWEST_BITS))) / max(1, size))
         self._window = min(max(steps_for_all, _SHORTEST_WINDOW), _LONGEST_WINDOW)
+        #: Each tile's level, and for each parameter its tiles' levels above its own.
         self._levels: NDArray[np.int32] | None = None
+        self._within: list[NDArray[np.int32]] = []
 
     def start(self, step: Step) -> None:
         like = step.x.new_empty(0, dtype=wide_dtype(step.x))
@@ -118,15 +123,16 @@ class Code:
         shared = step.shared
         _ages(step)[:] += 1
         shared["code/steps"] = shared["code/steps"].cpu() + 1
-        windows, within = divmod(int(shared["code/steps"]), self._window)
+        windows, within = divmod(steps := int(shared["code/steps"]), self._window)
+        if steps <= _WINDOWS_TO_LEARN * self._window:
+            step.state["residual"].zero_()
         if within:
             return
         pairs = zip(self._bases, self._tiles_of, strict=True)
         energies = [basis.observe(shared, shared["code/window"][tiles], windows) for basis, tiles in pairs]
         shared["code/energies"] = shared["code/energies"].cpu() + torch.tensor(energies, dtype=torch.float64)
         shared["code/window"].zero_()
-        if windows % _WINDOWS_PER_TURN == 0 or _WINDOWS_PER_TURN % windows == 0:
-            self._turn(step)
+        self._turn(step, windows)
 
     def _decode(self, step: Step, part: range, numbers: NDArray[np.int64], total: Tensor) -> None:
         source = np.full(self._tiles + 1, len(numbers))
@@ -138,31 +144,43 @@ class Code:
                 tiles = values.index_select(0, sources[self._tiles_of[index]])
                 gradients[index].copy_(self._bases[index].from_tiles(step.shared, tiles.unsqueeze(0)))
 
-    def _turn(self, step: Step) -> None:
+    def _turn(self, step: Step, windows: int) -> None:
         """Take new bases, and carry what has not been sent over into them."""
-        shared, within = step.shared, []
-        for basis, tiles in zip(self._bases, self._tiles_of, strict=True):
-            tables = [step.state[name][:, tiles] for name in ("residual", "drift")] if basis.turns else []
+        shared = step.shared
+        if not _is_due(windows, _TURNS_PER_DOUBLING):
+            return
+        for index, (basis, tiles) in enumerate(zip(self._bases, self._tiles_of, strict=True)):
+            if not basis.turns or (basis.is_large and not _is_due(windows, 1)):
+                continue
+            tables = [step.state[name][:, tiles] for name in ("residual", "drift")]
             plain = [basis.from_tiles(shared, table) for table in tables]
             basis.turn(shared)
-            within.append(basis.arrange(shared, step.x.device))
+            self._within[index] = basis.arrange(shared, step.x.device)
             for table, rows in zip(tables, plain, strict=True):
                 table.copy_(basis.to_tiles(shared, rows))
         energies = shared["code/energies"]
         levels = (energies.clamp(min=1e-60).log2() * OCTAVE).round().int()
-        median = levels.repeat_interleave(torch.tensor([basis.tiles for basis in self._bases])).median()
-        shared["code/levels"] = (levels - median).clamp(min=_LOWEST_LEVEL)
+        seen = levels.repeat_interleave(torch.tensor([basis.tiles for basis in self._bases]) * (energies > 0))
+        levels = (levels - (seen.median() if len(seen) else 0)).clamp(min=_LOWEST_LEVEL)
+        # An adaptive optimizer takes steps as long on small gradients as on large ones.
+        shared["code/levels"] = levels // 2 if self._is_adaptive else levels
         shared["code/energies"] = energies * MEMORY
-        self._levels = self._joined(step, within)
+        self._levels = self._joined(step, self._within)
 
     def _arranged(self, step: Step) -> NDArray[np.int32]:
         """Each tile's level."""
         if self._levels is None:
-            self._levels = self._joined(step, [basis.arrange(step.shared, step.x.device) for basis in self._bases])
+            self._within = [basis.arrange(step.shared, step.x.device) for basis in self._bases]
+            self._levels = self._joined(step, self._within)
         return self._levels
 
     def _joined(self, step: Step, within: list[NDArray[np.int32]]) -> NDArray[np.int32]:
         return np.concatenate(within) + step.shared["code/levels"].cpu().numpy()[self._parameter_of[:-1]]
+
+
+def _is_due(windows: int, per_doubling: int) -> bool:
+    """The gradient's shape changes most at the start, so turns come so often each time the run's length doubles."""
+    return windows % min(max(1, 2 ** (windows.bit_length() - 1) // per_doubling), _MOST_WINDOWS_PER_TURN) == 0
 
 
 def _ages(step: Step) -> NDArray[np.int32]:

@@ -57,7 +57,7 @@ class BudgetedGradient(SharedGradient):
         topology = super().setup(run)
         self._plain = run.parameters * max(4, run.value_bytes)
         self._sizes = [math.prod(shape) for shape in run.shapes]
-        self._code = Code(run.shapes, int(self._budget * self._plain))
+        self._code = Code(run.shapes, int(self._budget * self._plain), not run.optimizer.is_sgd)
         #: The nodes that were heard last. Some may be lost before the run regroups.
         self._among = list(range(self._nodes))
         least = self._nodes * (self._header_bytes() + int(bytes_of(np.array(FEWEST_BITS))))

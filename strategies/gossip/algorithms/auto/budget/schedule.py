@@ -58,8 +58,8 @@ def _bits_within(size: int, needs: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _bits_at(height: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Three more bits for 16 times the variance. Plain rate-distortion gives two, but the loss is steeper there too."""
-    return np.where(height >= 0, np.minimum(FEWEST_BITS + 3 * height // (4 * OCTAVE), MOST_BITS), 0)
+    """Five more bits for 256 times the variance. Plain rate-distortion gives four, but the loss is steeper there."""
+    return np.where(height >= 0, np.minimum(FEWEST_BITS + 5 * height // (8 * OCTAVE), MOST_BITS), 0)
 
 
 def _level_of(numbers: NDArray[np.int32]) -> NDArray[np.int32]:
