@@ -36,11 +36,20 @@ class Uploads:
         return self.total / self.weight
 
 
+class Party(NamedTuple):
+    """The nodes that make a sum in slices, and those of them that each add up one slice."""
+
+    nodes: Sequence[int]
+    servers: Sequence[int]
+
+
 class Heard(NamedTuple):
-    #: By sender, with zeros for one that was lost.
+    #: By sender, with zeros for a message that is missing.
     rows: Tensor
-    #: The senders that were not. All processes that go on agree on them.
-    nodes: list[int]
+    #: The party's nodes that have not been lost. All processes that go on agree on them.
+    living: list[int]
+    #: Whether that is all of them, and no message is missing here.
+    is_whole: bool
 
 
 class Links(Protocol):
@@ -106,11 +115,11 @@ class Links(Protocol):
     def add_up(self, row: Tensor) -> Tensor:
         """For a process that holds one node: the sum of [M] over the nodes that are there, in place."""
 
-    def send_slices(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
-        """Whatever the graph, send column j of the bytes [k, n, B] to node `among[j]`. Merging gives [k, n, B]."""
+    def send_slices(self, messages: Tensor, party: Party) -> UnderWay[Heard]:
+        """Send each server its column of the bytes [k, servers, B]. Merging gives [servers held, nodes, B]."""
 
-    def send_to_all(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
-        """Whatever the graph, send each row of the bytes [k, B] to all of `among`. Merging gives [n, B]."""
+    def send_to_all(self, messages: Tensor, party: Party) -> UnderWay[Heard]:
+        """Send the bytes [servers held, B] to all nodes. Merging gives [servers, B]."""
 
     def take_summed_bytes(self) -> int:
         """The size of all that has been summed over the nodes since the last call, by the rule or for BatchNorm."""

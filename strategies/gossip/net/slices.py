@@ -1,72 +1,79 @@
-"""Bytes from every node to every other, with one message for each pair of processes."""
+"""Bytes between all nodes and those that serve a slice of a sum, with one message for each pair of processes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from litflock.strategies.gossip.algorithms.links import Heard
+from litflock.strategies.gossip.algorithms.links import Heard, Party
 from litflock.strategies.gossip.net.channel import Channel
+
+#: For each process, its places in a list of nodes.
+Places = dict[int, NDArray[np.int64]]
 
 
 class Slices:
-    """Between the nodes `among`, of which `ranks` gives the processes."""
+    """`ranks` gives each node's process."""
 
-    def __init__(self, channel: Channel, ranks: NDArray[np.int64], among: Sequence[int]) -> None:
+    def __init__(self, channel: Channel, ranks: NDArray[np.int64], party: Party) -> None:
         self._channel = channel
-        self._among = np.array(among)
-        #: Each process's places in `among`.
-        self._places = {rank: np.flatnonzero(ranks[self._among] == rank) for rank in ranks[self._among].tolist()}
-        self._others = [rank for rank in self._places if rank != channel.rank]
+        self._ranks = ranks
+        self._party = party
+        self._senders, self._servers = (_places_by_rank(ranks[list(nodes)]) for nodes in party)
 
     def scatter(self, messages: Tensor) -> Callable[[], Heard]:
-        """Of [k, n, B], each node gets its column."""
-        if not self._others:
-            return lambda: Heard(messages.transpose(0, 1), self._among.tolist())
-        by_rank = {rank: messages[:, places] for rank, places in self._places.items()}
-        wait = self._start(by_rank, (len(messages), messages.shape[2]))
-        return lambda: (heard := wait())._replace(rows=heard.rows.transpose(0, 1))
+        """Of [k, servers, B], each server gets its column."""
+        sends = {rank: messages[:, places] for rank, places in self._servers.items()}
+        served = len(self._servers.get(self._channel.rank, ()))
+        rows = messages.new_zeros(len(self._party.nodes), served, messages.shape[2])
+        wait = self._start(sends, rows, self._senders if served else {})
+        return lambda: wait()._replace(rows=rows.transpose(0, 1))
 
     def gather(self, messages: Tensor) -> Callable[[], Heard]:
-        """Each node gets all rows of [k, B]."""
-        return self._start(dict.fromkeys(self._places, messages), messages.shape[1:])
+        """All nodes get the rows of the servers held, [k, B]."""
+        rows = messages.new_zeros(len(self._party.servers), messages.shape[1])
+        return self._start(dict.fromkeys(self._senders if len(messages) else (), messages), rows, self._servers)
 
-    def _start(self, by_rank: Mapping[int, Tensor], row_shape: Sequence[int]) -> Callable[[], Heard]:
-        own = by_rank[self._channel.rank]
-        inboxes = {rank: own.new_zeros(len(self._places[rank]), *row_shape) for rank in self._others}
-        wait = self._post({rank: by_rank[rank].contiguous() for rank in self._others}, inboxes)
+    def _start(self, sends: Mapping[int, Tensor], rows: Tensor, sources: Places) -> Callable[[], Heard]:
+        """The call that this returns fills each source's places in `rows`."""
+        channel = self._channel
+        inboxes = {rank: torch.zeros_like(rows[: len(places)]) for rank, places in sources.items()}
+        if channel.rank in inboxes:
+            rows[sources[channel.rank]] = sends[channel.rank]
+            del inboxes[channel.rank]
+        wait = self._post({rank: each.contiguous() for rank, each in sends.items() if rank != channel.rank}, inboxes)
 
         def finish() -> Heard:
-            ranks = [self._channel.rank, *wait()]
-            rows = own.new_empty(len(self._among), *row_shape)
-            for rank, part in (inboxes | {self._channel.rank: own}).items():
-                rows[self._places[rank]] = part
-            return Heard(rows, sorted(node for rank in ranks for node in self._among[self._places[rank]].tolist()))
+            is_whole, present = wait(), set(channel.present)
+            for rank, part in inboxes.items():
+                rows[sources[rank]] = part
+            living = [node for node in self._party.nodes if self._ranks[node] in present]
+            return Heard(rows, living, is_whole and len(living) == len(self._party.nodes))
 
         return finish
 
-    def _post(self, sends: dict[int, Tensor], inboxes: dict[int, Tensor]) -> Callable[[], list[int]]:
-        """The call that this returns fills the inboxes, and gives the ranks that were heard."""
+    def _post(self, sends: dict[int, Tensor], inboxes: dict[int, Tensor]) -> Callable[[], bool]:
+        """The call that this returns fills the inboxes, and says whether it could fill them all."""
         channel = self._channel
         if not channel.may_lose_processes:
-            delivered = channel.post(sends, inboxes) if sends else lambda: None
-
-            def wait_for_all() -> list[int]:
-                delivered()
-                return list(inboxes)
-
-            return wait_for_all
+            delivered = channel.post(sends, inboxes) if sends or inboxes else lambda: None
+            return lambda: delivered() is None
         swapped = channel.start_swap("exchange", {rank: message.flatten().cpu() for rank, message in sends.items()})
 
-        def wait_for_living() -> list[int]:
-            heard = []
-            for rank, message in swapped().items():
-                if rank in inboxes and len(message) == inboxes[rank].numel():
-                    inboxes[rank].view(-1).copy_(message)
-                    heard.append(rank)
-                elif rank in inboxes:
-                    channel.complain(rank, f"its coded gradient has {len(message)} bytes, not {inboxes[rank].numel()}")
-            return heard
+        def wait() -> bool:
+            arrived, filled = swapped(), 0
+            for rank in inboxes.keys() & arrived.keys():
+                if (size := len(arrived[rank])) == inboxes[rank].numel():
+                    inboxes[rank].view(-1).copy_(arrived[rank])
+                    filled += 1
+                else:
+                    channel.complain(rank, f"its coded gradient has {size} bytes, not {inboxes[rank].numel()}")
+            return filled == len(inboxes)
 
-        return wait_for_living
+        return wait
+
+
+def _places_by_rank(ranks: NDArray[np.int64]) -> Places:
+    return {rank: np.flatnonzero(ranks == rank) for rank in dict.fromkeys(ranks.tolist())}

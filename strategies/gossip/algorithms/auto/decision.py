@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.choice import SHARED, SUMMED, Options
 from litflock.strategies.gossip.algorithms.base import Setup, without_drop_out
 from litflock.strategies.gossip.errors import CheckpointMismatchError
+from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
 
 # The bounds of the runs in docs/auto.md that end within two points of pooled training.
@@ -45,6 +48,14 @@ def decide(run: Setup, options: Options) -> Decision:
     return Decision(None, "that is enough for so shallow a network")
 
 
+def hubs_of(graph: Topology) -> list[int]:
+    """The nodes that are always linked to all others, both ways."""
+    if graph.period != 1:
+        return []
+    links = graph.matrix(0) != 0
+    return np.flatnonzero((links.sum(axis=0) + links.sum(axis=1) - 2 * links.diagonal()) == 2 * graph.nodes - 2).tolist()
+
+
 def _refuse_budget_unless_shared(run: Setup, wish: str | None) -> None:
     graph = run.topology
     if run.optimizer.is_manual:
@@ -54,9 +65,9 @@ def _refuse_budget_unless_shared(run: Setup, wish: str | None) -> None:
         )
     if wish:
         raise UsageError(f"A budget is for a shared gradient, but {wish}, which is for gossip. Leave one of them out.")
-    if run.names_graph and (graph.period != 1 or graph.matrix(0).nnz < graph.nodes**2):
+    if run.names_graph and not hubs_of(graph):
         raise UsageError(
-            f"Under a budget every node sends to every other, which the graph {graph.name!r} does not allow. Name no "
+            f"A budget needs a node that is linked to all others, and the graph {graph.name!r} has none. Name no "
             "graph, or compress what is relayed with 'auto:bits=4'."
         )
 

@@ -17,10 +17,11 @@ from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import CodedSum
 from litflock.strategies.gossip.algorithms.auto.budget.schedule import Plan
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import FEWEST_BITS, bytes_of
 from litflock.strategies.gossip.algorithms.auto.choice import Options
-from litflock.strategies.gossip.algorithms.auto.decision import Decision
+from litflock.strategies.gossip.algorithms.auto.decision import Decision, hubs_of
 from litflock.strategies.gossip.algorithms.auto.sharing import SharedGradient
 from litflock.strategies.gossip.algorithms.base import Setup, Step
 from litflock.strategies.gossip.algorithms.gradient_all_reduce import STEPS_PER_CHECK
+from litflock.strategies.gossip.algorithms.links import Party
 from litflock.strategies.gossip.graphs import Topology
 
 #: Each of a BatchNorm layer's two sums has two numbers for each channel, and two more.
@@ -46,6 +47,8 @@ class BudgetedGradient(SharedGradient):
         assert options.budget is not None
         self._budget = float(options.budget)
         self._delay = int(options.delay)
+        # Where only some sites listen, the others reach each other through those.
+        self._has_hubs = 0 < len(hubs_of(run.topology)) < run.topology.nodes
 
     def setup(self, run: Setup) -> Topology:
         topology = self.regroup(run)
@@ -60,7 +63,8 @@ class BudgetedGradient(SharedGradient):
         self._code = Code(run.shapes, int(self._budget * self._plain), not run.optimizer.is_sgd)
         #: The nodes that were heard last. Some may be lost before the run regroups.
         self._among = list(range(self._nodes))
-        least = self._nodes * (self._header_bytes() + int(bytes_of(np.array(FEWEST_BITS))))
+        self._hubs = hubs_of(run.topology) if self._has_hubs else []
+        least = len(self._servers()) * (self._header_bytes() + int(bytes_of(np.array(FEWEST_BITS))))
         self._account = Account(self._budget, self._plain, least, self._statistics_bytes(run), self._delay)
         self._exchange: _Exchange | None = None
         return topology
@@ -71,7 +75,8 @@ class BudgetedGradient(SharedGradient):
     def announcement(self) -> str | None:
         if (nodes := self._nodes) == 1:
             return None
-        costs = self._costs(2, 2 * (nodes - 1) * self._account.income // nodes)
+        servers = len(self._servers())
+        costs = self._costs(2, (servers + nodes - 2) * self._account.income // servers)
         how = f"on {100 * self._budget:g}% of its bytes" + ", one step late" * self._delay
         return f"auto chose a shared gradient for the {nodes} nodes, {how}. {costs}"
 
@@ -167,19 +172,18 @@ class BudgetedGradient(SharedGradient):
 
     def _send(self, step: Step, is_used: np.ndarray, is_finite: bool) -> None:
         """Start the sum of the next part."""
-        nodes = len(self._among)
+        party = Party(self._among, self._servers())
         if self._exchange is None:
             available = self._account.available(step)
             if "apart" in step.shared:
                 available = min(available, self._account.income // 2)
-            self._exchange = _Exchange(
-                *self._code.plans(step, nodes, max(0, available // nodes - self._header_bytes()))
-            )
+            size = max(0, available // len(party.servers) - self._header_bytes())
+            self._exchange = _Exchange(*self._code.plans(step, len(party.servers), size))
         exchange = self._exchange
         plan = exchange.plans[len(exchange.sums)]
         notes = Notes(is_used=is_used, is_finite=is_finite, other_bytes=self._account.report(step))
         values = self._code.due(step, self._unsent_parts()[0], plan)
-        exchange.sums.append(CodedSum(step.links, self._among, values, plan.bits, exchange.check, notes))
+        exchange.sums.append(CodedSum(step.links, party, values, plan.bits, exchange.check, notes))
 
     def _serve(self) -> None:
         """Nodes must start and await their messages in one order, whether they are early or not."""
@@ -197,7 +201,7 @@ class BudgetedGradient(SharedGradient):
             is_used[part.start : part.stop] = result.notes.is_used
         coded = self._header_bytes() + sum(int(bytes_of(plan.bits).sum()) for plan in exchange.plans)
         self._exchange = None
-        self._account.end_step(step, len(self._among) * coded, sum(each.notes.other_bytes for each in results))
+        self._account.end_step(step, len(self._servers()) * coded, sum(each.notes.other_bytes for each in results))
         if not all(each.is_whole for each in results):
             self._drop_step(step, results)
             is_used[:] = False
@@ -213,14 +217,13 @@ class BudgetedGradient(SharedGradient):
     def _drop_step(self, step: Step, results: list[Result]) -> None:
         """All nodes that go on do so alike, and their optimizers skip the step."""
         step.grad.zero_()
-        heard = [node for node in self._among if all(node in each.heard for each in results)]
-        if heard == self._among:
+        if (living := results[-1].living) == self._among:
             warnings.warn(
                 "The nodes did not agree on a coded gradient, so they skip the step and learn the code anew.",
                 stacklevel=1,
             )
             self._code.start(step)
-        self._among = heard
+        self._among = living
         self._clear(step)
 
     def _clear(self, step: Step) -> None:
@@ -248,8 +251,11 @@ class BudgetedGradient(SharedGradient):
         weights = np.array(self._site_weights or [1.0] * self._nodes)
         return torch.from_numpy(weights / weights[self._among].sum()).to(step.state["residual"])[step.links.nodes]
 
+    def _servers(self) -> list[int]:
+        return [node for node in self._hubs if node in self._among] or self._among
+
     def _header_bytes(self) -> int:
-        return sum(header_bytes(len(part), len(self._among)) for part in self._code.parts)
+        return sum(header_bytes(len(part), len(self._servers())) for part in self._code.parts)
 
     def _statistics_bytes(self, run: Setup) -> int:
         layers = () if self.uses_reference_batch else run.batch_norms

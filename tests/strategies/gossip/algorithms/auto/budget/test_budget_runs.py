@@ -117,7 +117,7 @@ def test_a_budget_that_cannot_be_met_is_refused_with_one_that_can(middle):
         (f"{BUDGET},delay=2", {}, "0 or 1 step"),
         (f"{BUDGET},hops=1", {}, "hops is set"),
         (BUDGET, {"local_steps": 2}, "local_steps is set"),
-        (BUDGET, {"graph": "ring"}, "'ring' does not allow"),
+        (BUDGET, {"graph": "ring"}, "'ring' has none"),
     ],
 )
 def test_what_does_not_go_with_a_budget_is_refused(algorithm, options, words):
