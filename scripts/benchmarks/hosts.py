@@ -39,8 +39,11 @@ def can_make_hosts() -> bool:
 
 
 @contextmanager
-def hosts(count: int, delay_ms: float = 0) -> Iterator[list[Host]]:
-    """Hosts on one switch. A packet from one to another takes `delay_ms` longer, by way of vde-wirefilter."""
+def hosts(count: int, delay_ms: float = 0, mbps: float = 0) -> Iterator[list[Host]]:
+    """Hosts on one switch. A packet from one to another takes `delay_ms` longer, by way of vde-wirefilter.
+
+    With `mbps`, a host sends no more than that, and receives no more.
+    """
     if not can_make_hosts() or (delay_ms and not (shutil.which("wirefilter") and shutil.which("vde_switch"))):
         raise UsageError("This needs root, and the packages iproute2, vde-switch and vde-wirefilter.")
     switch = f"litflock-{uuid.uuid4().hex[:8]}"
@@ -57,6 +60,9 @@ def hosts(count: int, delay_ms: float = 0) -> Iterator[list[Host]]:
             _ip(host.namespace, f"link set {INTERFACE} up")
             bridge = _slow_wire(switch, index, delay_ms / 2, stack) if delay_ms else "net"
             _ip(switch, f"link set port{index} master {bridge}")
+            for namespace, device in ((host.namespace, INTERFACE), (switch, f"port{index}")) if mbps else ():
+                limit = f"qdisc add dev {device} root tbf rate {mbps:g}mbit burst 80kb latency 400ms"
+                subprocess.run(["tc", "-n", namespace, *limit.split()], check=True)
         yield made
 
 
@@ -65,11 +71,11 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def run_module(module: str, argv: Sequence[str], processes: int, *, delay_ms: float = 0, threads: int = 1) -> None:
-    """Run `python -m module` as each rank of a job: on loopback, or with a delay on one host each."""
+def run_module(module: str, argv: Sequence[str], processes: int, *, delay_ms: float = 0, mbps: float = 0, threads: int = 1) -> None:
+    """Run `python -m module` as each rank of a job: on loopback, or over slow links on one host each."""
     port = free_port()
     with ExitStack() as stack:
-        network = stack.enter_context(hosts(processes, delay_ms)) if delay_ms else None
+        network = stack.enter_context(hosts(processes, delay_ms, mbps)) if delay_ms or mbps else None
         shared = {"MASTER_ADDR": network[0].address if network else "127.0.0.1", "MASTER_PORT": port}
         shared |= {"WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0, "OMP_NUM_THREADS": threads}
         shared |= {"TORCHELASTIC_RUN_ID": "benchmark", "GLOO_SOCKET_IFNAME": INTERFACE if network else _LOOPBACK}

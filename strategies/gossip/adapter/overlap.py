@@ -1,38 +1,34 @@
 """At a real site, hands a rule its gradients while the backward pass is still running."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.execution.backend import Steps
 from litflock.strategies.gossip.site.round import Round
 from litflock.strategies.gossip.site.rule import Rule
 
-RunSteps = Callable[[Steps, Tensor | None], list[Any]]
-
 
 class Overlap:
-    """`run_steps` runs the batches that cannot overlap."""
-
-    def __init__(self, trainer: Trainer, round: Round, rule: Rule, run_steps: RunSteps) -> None:
-        self._trainer = trainer
+    def __init__(self, run: Run, round: Round, rule: Rule) -> None:
+        self._run = run
+        self._trainer = run.trainer
         self._round = round
         self._rule = rule
-        self._run_steps = run_steps
 
     def run(self, steps: Steps, point: Tensor | None) -> list[Any]:
         """Each slot's output. Every process must call it."""
         algorithm, nodes = self._rule.algorithm, steps.nodes
         if not (algorithm.early_parts() and self._is_last_word(steps)):
-            return self._run_steps(steps, point)
+            return self._run.steps.run(steps, point)
         algorithm.before_last_pass(self._rule.step())
         if nodes.count > 1:
-            outputs = self._run_steps(steps, point)
+            outputs = self._run.steps.run(steps, point)
         else:
             outputs = nodes.each(lambda _: self._step(steps), steps.name, moment=steps.moment, with_grads=True)
         # At once, since the others may be waiting for this process inside their backward passes.

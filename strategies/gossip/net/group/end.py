@@ -184,7 +184,7 @@ class GroupEnd(Channel):
         if watchdog is None:
             yield
             return
-        watchdog.waiting_since = time.monotonic()
+        watchdog.waiting_since = began = time.monotonic()
         try:
             self._refuse_aborted()
             yield
@@ -200,6 +200,7 @@ class GroupEnd(Channel):
             raise PeerError(f"Rank {self.rank} ends, because {verdict}.") from error
         finally:
             watchdog.waiting_since = None
+            self.seconds_waited += time.monotonic() - began
 
     def _refuse_aborted(self) -> None:
         if self._nccl is not None and self._nccl.is_aborted:
