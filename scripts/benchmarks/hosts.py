@@ -71,7 +71,9 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def run_module(module: str, argv: Sequence[str], processes: int, *, delay_ms: float = 0, mbps: float = 0, threads: int = 1) -> None:
+def run_module(
+    module: str, argv: Sequence[str], processes: int, *, delay_ms: float = 0, mbps: float = 0, threads: int = 1
+) -> None:
     """Run `python -m module` as each rank of a job: on loopback, or over slow links on one host each."""
     port = free_port()
     with ExitStack() as stack:

@@ -75,7 +75,10 @@ class Task:
         return round(100 * float((module(self._images).argmax(1) == self._labels).float().mean()), 2)
 
     def pooled_accuracy(self) -> float:
-        module, loader = self.module(POOLED_LR), DataLoader(self.train, SITES * SITE_BATCH, shuffle=True, drop_last=True)
+        module, loader = (
+            self.module(POOLED_LR),
+            DataLoader(self.train, SITES * SITE_BATCH, shuffle=True, drop_last=True),
+        )
         bare_trainer(max_epochs=-1, max_steps=POOLED_STEPS).fit(module, loader)
         return self.accuracy(module, module.state_dict())
 
@@ -93,16 +96,25 @@ def race(config: Any) -> None:
             module, meter = task.module(contender.lr), Snapshots(contender)
             fit(contender, module, task.sites, SITE_BATCH, meter)
             if dist.get_rank() == 0:
-                curve = [[round(meter.seconds[at], 2), at + 1, task.accuracy(module, state)] for at, state in meter.states.items()]
+                curve = [
+                    [round(meter.seconds[at], 2), at + 1, task.accuracy(module, state)]
+                    for at, state in meter.states.items()
+                ]
                 run = {**asdict(contender), "curve": curve, "on_wire": meter.on_wire[-1]}
-                write_json(config.record, {"runs": read_runs(config.record) | {name + f" {index}" * config.tune: run}}, version=1)
+                write_json(
+                    config.record,
+                    {"runs": read_runs(config.record) | {name + f" {index}" * config.tune: run}},
+                    version=1,
+                )
     dist.destroy_process_group()
 
 
 def table(runs: dict[str, Any], target: float) -> str:
     rows = []
     for name, run in runs.items():
-        reached = next((f"{seconds:.0f} s, at step {step}" for seconds, step, score in run["curve"] if score >= target), "No")
+        reached = next(
+            (f"{seconds:.0f} s, at step {step}" for seconds, step, score in run["curve"] if score >= target), "No"
+        )
         seconds, _, score = run["curve"][-1]
         rows.append([name, reached, f"{score:.1f}% after {seconds:.0f} s", f"{run['on_wire'] / 1e6:.0f} MB"])
     return markdown(["Contender", f"Reaches {target:.1f}%", "Ends with", "A site sends"], rows)
@@ -116,7 +128,9 @@ def draw(runs: dict[str, Any], target: float, config: Any) -> None:
         axes.plot(seconds, scores, label=name, linewidth=2.6 if "budget" in name else 1.3)
     axes.axhline(target, color="grey", linestyle=":", label="Pooled training, less one point")
     title = f"Three skewed sites at {config.mbps:g} Mbit/s and {config.delay_ms:g} ms: a perceptron on Fashion-MNIST"
-    axes.set(xlabel="Seconds of training", ylabel="Test accuracy (%)", xlim=0, ylim=(target - 12, target + 2), title=title)
+    axes.set(
+        xlabel="Seconds of training", ylabel="Test accuracy (%)", xlim=0, ylim=(target - 12, target + 2), title=title
+    )
     axes.grid(alpha=0.25)
     axes.legend(loc="lower right", fontsize=9)
     save_figure(figure, config.record.with_suffix(".png"))

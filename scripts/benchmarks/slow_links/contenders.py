@@ -60,13 +60,17 @@ class _PowerSGD(Callback):
         trainer.strategy.model.register_comm_hook(self._state, powerSGD_hook.powerSGD_hook)  # type: ignore[union-attr,operator]
 
 
-def fit(contender: Contender, module: LightningModule, sites: list[Dataset[Any]], batch: int, *callbacks: Callback) -> Any:
+def fit(
+    contender: Contender, module: LightningModule, sites: list[Dataset[Any]], batch: int, *callbacks: Callback
+) -> Any:
     """Every rank calls it. Returns the strategy."""
     options = {"accelerator": "cpu", "num_nodes": SITES, "max_epochs": -1, "max_steps": contender.steps}
     if contender.rule in ("ddp", "powersgd"):
         hook = [_PowerSGD(contender.rank)] if contender.rule == "powersgd" else []
         strategy = DDPStrategy(gradient_as_bucket_view=True)
-        trainer = bare_trainer(strategy=strategy, use_distributed_sampler=False, callbacks=[*hook, *callbacks], **options)
+        trainer = bare_trainer(
+            strategy=strategy, use_distributed_sampler=False, callbacks=[*hook, *callbacks], **options
+        )
         trainer.fit(module, DataLoader(sites[dist.get_rank()], batch, shuffle=True, drop_last=True))
     else:
         gossip = GossipStrategy(algorithm=contender.rule, local_steps=contender.local_steps, final_rounds=0)

@@ -42,7 +42,9 @@ class LinkAdvice:
         if waited > max(seconds / 2, _NOTABLE_SECONDS) and not self._has_spoken:
             self._has_spoken = True
             remedy = self._remedy((seconds - waited) / waited)
-            rank_zero_info(f"A step takes {seconds:.2g} s, and {waited / seconds:.0%} of that goes to the links. {remedy}")
+            rank_zero_info(
+                f"A step takes {seconds:.2g} s, and {waited / seconds:.0%} of that goes to the links. {remedy}"
+            )
 
     def _remedy(self, computing_per_waiting: float) -> str:
         setup, settings = self._rule.setup, self._rule.algorithm.settings()

@@ -53,7 +53,9 @@ def hubs_of(graph: Topology) -> list[int]:
     if graph.period != 1:
         return []
     links = graph.matrix(0) != 0
-    return np.flatnonzero((links.sum(axis=0) + links.sum(axis=1) - 2 * links.diagonal()) == 2 * graph.nodes - 2).tolist()
+    return np.flatnonzero(
+        (links.sum(axis=0) + links.sum(axis=1) - 2 * links.diagonal()) == 2 * graph.nodes - 2
+    ).tolist()
 
 
 def _refuse_budget_unless_shared(run: Setup, wish: str | None) -> None:

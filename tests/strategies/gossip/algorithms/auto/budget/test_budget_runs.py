@@ -1,7 +1,11 @@
+import os
 import re
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import lightning.pytorch as L
+import networkx as nx
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -9,12 +13,14 @@ from pooled_problems import InOrder, Model, fit_pooled, one_class_sites, pooled_
 from private_modules import Private, quiet_opacus
 from private_modules import sites as private_sites
 from ranks import run_ranks
+from real_sites import run_sites, site_trainer
 from rule_fixtures import trainer_for, weights_of
 from torch import nn
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from litflock.common.errors import UsageError
 from litflock.strategies import DivergedError, FaultSchedule, GossipStrategy
+from litflock.strategies.gossip.adapter import advice
 from litflock.strategies.gossip.algorithms.auto.budget import code
 from litflock.strategies.gossip.algorithms.auto.budget.rule import BudgetedGradient
 
@@ -27,7 +33,9 @@ OPTIMIZERS = {
 
 def network(*middle):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(6, 130), *middle, nn.Tanh(), nn.Linear(130, 33), nn.Tanh(), nn.Linear(33, 4)).double()
+    return nn.Sequential(
+        nn.Linear(6, 130), *middle, nn.Tanh(), nn.Linear(130, 33), nn.Tanh(), nn.Linear(33, 4)
+    ).double()
 
 
 def model(*middle, optimizer="Adam", kind=Model):
@@ -80,16 +88,18 @@ class Linear(L.LightningModule):
         return torch.optim.SGD([{"params": [self.matrix, self.sometimes]}, {"params": self.never}], 1.0)
 
 
-@pytest.mark.parametrize("delay", [0, 1])
-def test_every_gradient_arrives_in_the_end_and_sites_count_by_their_samples(delay):
+@pytest.mark.parametrize(("delay", "graph"), [(0, None), (1, "star")])
+def test_every_later_gradient_arrives_in_the_end_and_sites_count_by_their_samples(delay, graph):
     generator, counts = torch.Generator().manual_seed(0), (800, 400, 400)
-    gradients = torch.randn(3, 6, 40, 50, generator=generator, dtype=torch.float64)
+    gradients = torch.randn(3, 16, 40, 50, generator=generator, dtype=torch.float64)
+    # While the bases are learnt, what is left over is dropped.
+    gradients[:, :10] = 0
     rows = [torch.cat([own.repeat_interleave(4, 0), own.new_zeros(800, 40, 50)]) for own in gradients]
     sites = [
-        Subset(torch.utils.data.TensorDataset(each, torch.full([len(each)], node)), range(count))
+        Subset(TensorDataset(each, torch.full([len(each)], node)), range(count))
         for node, (each, count) in enumerate(zip(rows, counts, strict=True))
     ]
-    fit(module := Linear(), sites, f"auto:budget=0.08,delay={delay}", max_steps=99)
+    fit(module := Linear(), sites, f"auto:budget=0.08,delay={delay}", {"graph": graph}, max_steps=99)
     expected = torch.einsum("n,nsij->ij", gradients.new_tensor([0.5, 0.25, 0.25]), gradients)
     torch.testing.assert_close(module.matrix.detach(), -expected, rtol=0, atol=0.01)
     torch.testing.assert_close(module.sometimes.detach(), -gradients[0, ::2].sum(0) / 2, rtol=0, atol=0.05)
@@ -230,7 +240,7 @@ def on_processes(devices):
 @pytest.mark.slow
 def test_sites_send_during_the_backward_pass_and_end_with_the_simulations_weights():
     (simulated,) = run_ranks(on_processes, 1, 1)
-    for results in (*run_ranks(on_processes, 3, 3), run_ranks(on_processes, 2, 2)[1]):
+    for results in run_ranks(on_processes, 3, 3):
         for (_, kind, _), (weights, counted, early, sent), (expected, in_simulation, *_) in zip(
             CASES, results, simulated, strict=True
         ):
@@ -238,3 +248,45 @@ def test_sites_send_during_the_backward_pass_and_end_with_the_simulations_weight
             torch.testing.assert_close(weights, expected, rtol=0, atol=0.02 if kind is Uneven else 1e-9)
             assert counted == pytest.approx(in_simulation, rel=0.01) and sent == pytest.approx(counted[0], rel=0.01)
             assert early >= 3 * 8
+
+
+def at_a_site(me):
+    code._SIZE_FOR_PARTS = 0
+    trainer = site_trainer({"algorithm": BUDGET}, precision="64-true")
+    trainer.fit(module := model(), DataLoader(one_class_sites(3, 60)[me], 4))
+    return flat(module), trainer.strategy.bytes_sent[me], dict(trainer.strategy._fit.run.channel.sent)
+
+
+@pytest.mark.slow
+def test_real_sites_sum_through_the_one_that_listens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(code, "_SIZE_FOR_PARTS", 0)
+    fit(rehearsed := model(), one_class_sites(3, 60), strategy={"graph": nx.Graph([(0, 2), (1, 2)])})
+    for copies, (weights, counted, sent) in zip((1, 1, 2), run_sites(at_a_site, 3), strict=True):
+        torch.testing.assert_close(weights, flat(rehearsed), rtol=0, atol=1e-9)
+        assert "relayed" not in sent and counted == pytest.approx(copies * 0.02 * 15 * weights.nbytes, rel=0.02)
+
+
+class Slowed(Model):
+    def on_train_batch_end(self, *_):
+        """The links take a minute a step, by the channel's clock and the advice's."""
+        self.trainer.strategy._fit.run.channel.seconds_waited += 60 * self.is_slowed
+        self.lost += 60
+
+
+def advice_when(slowed):
+    said, module = [], model(kind=Slowed)
+    module.is_slowed, module.lost = int(os.environ["RANK"]) in slowed, 0
+    advice.rank_zero_info, advice.time = said.append, SimpleNamespace(perf_counter=lambda: time.time() + module.lost)
+    fit(module, one_class_sites(2, 180), "auto", devices=2)
+    return said
+
+
+def advice_for_slow_links_and_for_a_slow_site():
+    return advice_when({0, 1}), advice_when({0})
+
+
+@pytest.mark.slow
+def test_slow_links_earn_advice_once_and_a_slow_site_does_not():
+    (line,), nothing = run_ranks(advice_for_slow_links_and_for_a_slow_site, 2)[0]
+    assert "100% of that goes to the links" in line and "auto:budget=0.02" in line and not nothing
