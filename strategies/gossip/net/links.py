@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from litflock.common.events import StrategyEvents
-from litflock.strategies.gossip.algorithms.links import Decode, Heard, Links, Result, UnderWay, Uploads
+from litflock.strategies.gossip.algorithms.links import Decode, Heard, Links, Party, Result, UnderWay, Uploads
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
 from litflock.strategies.gossip.graphs.sum_trees import SumTrees, all_links
 from litflock.strategies.gossip.graphs.topology import Topology
@@ -164,11 +164,13 @@ class GraphLinks(Links):
         size, self._summed_bytes = self._summed_bytes, 0
         return size
 
-    def send_slices(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
-        return self._to_everyone(Slices(self._channel, self._ranks, among).scatter, messages, len(among) - 1)
+    def send_slices(self, messages: Tensor, party: Party) -> UnderWay[Heard]:
+        copies = len(party.servers) - np.isin(self._numbers, party.servers)
+        return self._in_slices(Slices(self._channel, self._ranks, party).scatter, messages, party, copies)
 
-    def send_to_all(self, messages: Tensor, among: Sequence[int]) -> UnderWay[Heard]:
-        return self._to_everyone(Slices(self._channel, self._ranks, among).gather, messages, len(among) - 1)
+    def send_to_all(self, messages: Tensor, party: Party) -> UnderWay[Heard]:
+        copies = (len(party.nodes) - 1) * np.isin(self._numbers, party.servers)
+        return self._in_slices(Slices(self._channel, self._ranks, party).gather, messages, party, copies)
 
     def upload(self, messages: Tensor, weights: NDArray[np.float64], decode: Decode | None = None) -> Uploads:
         with self._events.communicating():
@@ -202,12 +204,11 @@ class GraphLinks(Links):
         most = int(np.bincount(ranks).max()) * _row_bytes(messages)
         return self._clients == len(ranks) and most * self._channel.size <= 2 * sums.nbytes
 
-    def _to_everyone(
-        self, start: Callable[[Tensor], Callable[[], Heard]], messages: Tensor, others: int
+    def _in_slices(
+        self, start: Callable[[Tensor], Callable[[], Heard]], messages: Tensor, party: Party, copies: NDArray[np.int64]
     ) -> UnderWay[Heard]:
-        size = others * messages.shape[-1]
-        self.bytes_sent += size
-        self.traffic.add_hop(size)
+        self.bytes_sent += copies * messages.shape[-1]
+        self.traffic.add_hop((len(party.nodes) - 1) * messages.shape[-1])
         with self._events.communicating():
             wait = start(messages)
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from litflock.strategies.gossip.algorithms.auto.budget.basis import MEMORY, Basis
 from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import Result
-from litflock.strategies.gossip.algorithms.auto.budget.schedule import OCTAVE, Plan, plans_for
+from litflock.strategies.gossip.algorithms.auto.budget.schedule import OCTAVE, Emphasis, Plan, plans_for
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import FEWEST_BITS, TILE, bytes_of
 from litflock.strategies.gossip.algorithms.base import Step
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
@@ -39,8 +39,8 @@ _SIZE_FOR_PARTS, _CUTS = 2**16, (0.08, 0.35)
 class Code:
     """Its state is in the `Step` that each call is given. A step's message has about `size` bytes."""
 
-    def __init__(self, shapes: Sequence[Sequence[int]], size: int, is_adaptive: bool) -> None:
-        self._is_adaptive = is_adaptive
+    def __init__(self, shapes: Sequence[Sequence[int]], size: int, emphasis: Emphasis) -> None:
+        self._emphasis = emphasis
         self._bases = [Basis(f"code/{index}", shape) for index, shape in enumerate(shapes)]
         self._sizes = [basis.size for basis in self._bases]
         starts = [0, *accumulate(basis.tiles for basis in self._bases)]
@@ -81,7 +81,8 @@ class Code:
     def plans(self, step: Step, nodes: int, size: int) -> tuple[list[Plan], int]:
         """One for each part, with `size` bytes for each node to sum. The number is a check of what they rest on."""
         levels, ages = self._arranged(step), _ages(step)[:-1]
-        return plans_for(levels, ages, self._tiles_of_parts, nodes, size), zlib.crc32(levels, size % 2**32)
+        plans = plans_for(levels, ages, self._tiles_of_parts, nodes, size, self._emphasis)
+        return plans, zlib.crc32(levels, size % 2**32)
 
     def add(self, step: Step, part: range, gradients: Sequence[Tensor], shares: Tensor) -> None:
         """`gradients` are [k, size] for each parameter, and `shares` [k] is how much each node counts."""
@@ -154,7 +155,7 @@ class Code:
                 continue
             tables = [step.state[name][:, tiles] for name in ("residual", "drift")]
             plain = [basis.from_tiles(shared, table) for table in tables]
-            basis.turn(shared)
+            basis.turn(shared, self._emphasis.floor)
             self._within[index] = basis.arrange(shared, step.x.device)
             for table, rows in zip(tables, plain, strict=True):
                 table.copy_(basis.to_tiles(shared, rows))
@@ -162,8 +163,7 @@ class Code:
         levels = (energies.clamp(min=1e-60).log2() * OCTAVE).round().int()
         seen = levels.repeat_interleave(torch.tensor([basis.tiles for basis in self._bases]) * (energies > 0))
         levels = (levels - (seen.median() if len(seen) else 0)).clamp(min=_LOWEST_LEVEL)
-        # An adaptive optimizer takes steps as long on small gradients as on large ones.
-        shared["code/levels"] = levels // 2 if self._is_adaptive else levels
+        shared["code/levels"] = levels // self._emphasis.damping
         shared["code/energies"] = energies * MEMORY
         self._levels = self._joined(step, self._within)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from litflock.strategies.gossip.algorithms.auto.budget.account import Account
 from litflock.strategies.gossip.algorithms.auto.budget.code import Code
 from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import CodedSum, Notes, Result, header_bytes
-from litflock.strategies.gossip.algorithms.auto.budget.schedule import Plan
+from litflock.strategies.gossip.algorithms.auto.budget.schedule import FOR_ADAPTIVE, FOR_SGD, Plan
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import FEWEST_BITS, bytes_of
 from litflock.strategies.gossip.algorithms.auto.choice import Options
 from litflock.strategies.gossip.algorithms.auto.decision import Decision, hubs_of
@@ -60,7 +60,9 @@ class BudgetedGradient(SharedGradient):
         topology = super().setup(run)
         self._plain = run.parameters * max(4, run.value_bytes)
         self._sizes = [math.prod(shape) for shape in run.shapes]
-        self._code = Code(run.shapes, int(self._budget * self._plain), not run.optimizer.is_sgd)
+        self._code = Code(
+            run.shapes, int(self._budget * self._plain), FOR_SGD if run.optimizer.is_sgd else FOR_ADAPTIVE
+        )
         #: The nodes that were heard last. Some may be lost before the run regroups.
         self._among = list(range(self._nodes))
         self._hubs = hubs_of(run.topology) if self._has_hubs else []
