@@ -27,7 +27,8 @@ class Overlap:
         if not (algorithm.early_parts() and self._is_last_word(steps)):
             return self._run.steps.run(steps, point)
         algorithm.before_last_pass(self._rule.step())
-        if nodes.count > 1:
+        # Several nodes take turns, and a site's several devices first take their mean.
+        if nodes.count > 1 or getattr(nodes.channel, "replicas", 1) > 1:
             outputs = self._run.steps.run(steps, point)
         else:
             outputs = nodes.each(lambda _: self._step(steps), steps.name, moment=steps.moment, with_grads=True)

@@ -64,6 +64,7 @@ class Code:
         like = step.x.new_empty(0, dtype=wide_dtype(step.x))
         for name in ("residual", "drift"):
             step.state[name] = like.new_zeros(len(step.links.nodes), self._tiles + 1, TILE)
+        step.state["owner"] = step.links.nodes.clone()
         for basis in self._bases:
             basis.start(step.shared, like)
         step.shared["code/window"] = like.new_zeros(self._tiles + 1, TILE)
@@ -77,12 +78,15 @@ class Code:
         """Once a node's part is missing, the others' residuals and drifts no longer cancel, and are worse than none."""
         step.state["residual"].zero_()
         step.state["drift"].zero_()
+        step.state["owner"].copy_(step.links.nodes)
 
     def plans(self, step: Step, nodes: int, size: int) -> tuple[list[Plan], int]:
         """One for each part, with `size` bytes for each node to sum. The number is a check of what they rest on."""
         levels, ages = self._arranged(step), _ages(step)[:-1]
         plans = plans_for(levels, ages, self._tiles_of_parts, nodes, size, self._emphasis)
-        return plans, zlib.crc32(levels, size % 2**32)
+        # A node that has been given a copy of another's residual differs too.
+        misplaced = int((step.links.nodes - step.state["owner"]).sum())
+        return plans, zlib.crc32(levels, (size + int(step.shared["code/steps"])) % 2**32) + misplaced
 
     def add(self, step: Step, part: range, gradients: Sequence[Tensor], shares: Tensor) -> None:
         """`gradients` are [k, size] for each parameter, and `shares` [k] is how much each node counts."""
