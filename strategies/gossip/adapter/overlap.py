@@ -28,7 +28,7 @@ class Overlap:
             return self._run.steps.run(steps, point)
         algorithm.before_last_pass(self._rule.step())
         # Several nodes take turns, and a site's several devices first take their mean.
-        if nodes.count > 1 or getattr(nodes.channel, "replicas", 1) > 1:
+        if nodes.count > 1 or nodes.channel.replicas > 1:
             outputs = self._run.steps.run(steps, point)
         else:
             outputs = nodes.each(lambda _: self._step(steps), steps.name, moment=steps.moment, with_grads=True)
