@@ -69,7 +69,9 @@ def task_of(task: str, seed: int, config: Any) -> tuple[LightningModule, Lightni
     if network == "resnet20":
         data, steps = SmallCifar(config.cifar, 16, NODE_BATCH, config.held_out), 500
         seed_everything(seed, verbose=False)
-        module = ImageClassifier(network, 10, image_size=16, lr=0.1, momentum=0.9, weight_decay=5e-4, **options)
+        module = ImageClassifier(
+            network, 10, image_size=16, channels_last=True, lr=0.1, momentum=0.9, weight_decay=5e-4, **options
+        )
         scored = data.test_dataloader()
     else:
         data, steps = FashionMNISTDataModule(batch_size=NODE_BATCH, val_split=0.1, drop_last=True), 600

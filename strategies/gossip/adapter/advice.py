@@ -14,6 +14,8 @@ _NOTABLE_SECONDS = 0.05
 _BUDGETS = (0.1, 0.05, 0.02)
 #: A budget fits if it leaves the links this share of the computing time.
 _FITS = 0.2
+_COST_OF_BUDGET = "That costs a little accuracy."
+_COST_OF_DELAY = "That costs a little accuracy."
 
 
 class LinkAdvice:
@@ -42,21 +44,13 @@ class LinkAdvice:
         if waited > max(seconds / 2, _NOTABLE_SECONDS) and not self._has_spoken:
             self._has_spoken = True
             remedy = self._remedy((seconds - waited) / waited)
-            rank_zero_info(
-                f"A step takes {seconds:.2g} s, and {waited / seconds:.0%} of that goes to the links. {remedy}"
-            )
+            rank_zero_info(f"The links take {waited / seconds:.0%} of a step's {seconds:.2g} s. {remedy}")
 
     def _remedy(self, computing_per_waiting: float) -> str:
         setup, settings = self._rule.setup, self._rule.algorithm.settings()
         if setup.optimizer.is_manual or settings.get("delay") or (setup.names_graph and not hubs_of(setup.topology)):
             return "Larger batches would need fewer steps, and so fewer sums."
         if budget := settings.get("budget"):
-            return (
-                f"With 'auto:budget={budget:g},delay=1' a sum would travel during the next step. That has cost up to "
-                "DELAY points of accuracy more."
-            )
+            return f"With 'auto:budget={budget:g},delay=1' a sum would travel during the next step. {_COST_OF_DELAY}"
         budget = next((each for each in _BUDGETS if each <= _FITS * computing_per_waiting), _BUDGETS[-1])
-        return (
-            f"algorithm='auto:budget={budget:g}' would send {budget:.0%} of the bytes. On 2%, small networks have ended "
-            "within a point of pooled training, and ResNet-20 within RESNET."
-        )
+        return f"algorithm='auto:budget={budget:g}' would send {budget:.0%} of the bytes. {_COST_OF_BUDGET}"

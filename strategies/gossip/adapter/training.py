@@ -13,10 +13,12 @@ from torch import Tensor
 from litflock.common.batches import NodeBatches
 from litflock.common.events import StrategyEvents
 from litflock.strategies.gossip.adapter import internals, refusals, step_internals
+from litflock.strategies.gossip.adapter.advice import LinkAdvice
 from litflock.strategies.gossip.adapter.describe import describe_run
 from litflock.strategies.gossip.adapter.learner import TrainerLearner
 from litflock.strategies.gossip.adapter.lockstep import lockstep_for
 from litflock.strategies.gossip.adapter.monitoring import Monitor
+from litflock.strategies.gossip.adapter.overlap import Overlap
 from litflock.strategies.gossip.adapter.own_buffers import keep_own_buffers
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.adapter.skew import SkewWarning
@@ -63,6 +65,8 @@ class Fit:
         #: That of the checkpoint, until training begins.
         self._section: dict[str, Any] | None = None
         self.has_begun = False
+        self._overlap = Overlap(run, self.round, self.rule)
+        self._advice = LinkAdvice(run.channel, self.rule)
         self.monitor = Monitor(run, self.rule, skew)
         self._monitored: dict[str, Tensor] = {}
         self._starts_equal = True
@@ -138,6 +142,8 @@ class Fit:
         run = self.run
         # Before a back end is chosen, since another layout has others.
         self.round.begin_step()
+        if self.round.is_at_start:
+            self._advice.begin_step(run.position.steps)
         steps = NodeSteps(run.trainer, run.nodes, run.logs, "training_step", batch.batches, args)
         with run.nodes.discarding_gradients() if step_internals.skips_backward(run.trainer) else nullcontext():
             outputs = self._compute(steps)
@@ -152,14 +158,14 @@ class Fit:
     def _compute(self, steps: NodeSteps) -> list[Any]:
         run = self.run
         if self._reference.is_needed(steps):
-            outputs = self.round.compute(lambda point: self._reference.run(steps, point, run.steps.run))
+            outputs = self.round.compute(lambda point: self._reference.run(steps, point, self._overlap.run))
             run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
         elif (lockstep := self._lockstep) is not None and lockstep.is_needed(steps):
             has_loss_scales = getattr(run.trainer.precision_plugin, "scaler", None) is not None
             outputs = self.round.compute(lambda _: lockstep.run(steps, has_loss_scales))
             run.outcome.fused, self.why_not_fused = lockstep.has_joined, lockstep.why_not_joined
         else:
-            outputs = self.round.compute(lambda point: run.steps.run(steps, point))
+            outputs = self.round.compute(lambda point: self._overlap.run(steps, point))
             run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
         return outputs
 

@@ -1,5 +1,6 @@
 """The average model, and making all nodes equal."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from litflock.strategies.gossip.net.channel import Channel
+from litflock.strategies.gossip.net.channel import Channel, raw_bytes
 from litflock.strategies.gossip.site.tensors import NodeTensors
 
 # Combining this many columns at a time bounds the scratch memory.
@@ -16,15 +17,19 @@ _COLUMNS = 2**20
 _POWER_ITERATIONS = 30
 
 
-def average(tensors: NodeTensors, channel: Channel, weights: Sequence[float] | None = None) -> None:
+def average(
+    tensors: NodeTensors, channel: Channel, weights: Sequence[float] | None = None, may_be_equal: bool = False
+) -> None:
     """Fill the last slot with the mean over all nodes. Whole-number buffers come from the first node.
 
     Args:
         weights: How much each slot counts. By default the nodes count equally.
+        may_be_equal: First compare digests of the trained weights, which need not travel if those agree.
     """
     total = weights is not None and sum(channel.all_gather("average", sum(weights)))
     shares = None if weights is None else [weight / total for weight in weights]
-    _fill(tensors, channel, slice(-1, None), partial(_mean, channel, shares, tensors.count))
+    are_equal = may_be_equal and channel.size > 1 and _are_equal(tensors, channel)
+    _fill(tensors, channel, slice(-1, None), partial(_mean, channel, shares, tensors.count), are_equal)
     lend_personal(tensors, 0)
 
 
@@ -80,6 +85,12 @@ def _common(tensors: NodeTensors) -> dict[str, Tensor]:
     return {name: stack for name, stack in tensors.differing().items() if name not in tensors.layout.personal_model}
 
 
+def _are_equal(tensors: NodeTensors, channel: Channel) -> bool:
+    tensors.synchronize()
+    own = [hashlib.sha256(raw_bytes(row).numpy().data).hexdigest() for row in tensors.x if len(row)]
+    return len({digest for each in channel.all_gather("average", own) for digest in each}) == 1
+
+
 def _mean(channel: Channel, shares: Sequence[float] | None, count: int, slots: Tensor) -> Tensor:
     # Averaging differences from one node keeps a constant exact, and an infinite mask a mask.
     first, rows = channel.copy_from_first("average", slots[0].clone()), slots[:-1]
@@ -96,13 +107,15 @@ def _mean(channel: Channel, shares: Sequence[float] | None, count: int, slots: T
     return wide + channel.add_up("average", differences.mul_(wide.new_tensor(shares)[:, None]).sum(0))
 
 
-def _fill(tensors: NodeTensors, channel: Channel, slots: slice, combine: Callable[[Tensor], Tensor]) -> None:
+def _fill(
+    tensors: NodeTensors, channel: Channel, slots: slice, combine: Callable[[Tensor], Tensor], are_equal: bool = False
+) -> None:
     """Set `slots` to what `combine` makes of all slots' rows. One call per dtype keeps the messages few."""
     agree_on_shared(tensors, channel)
     others = _common(tensors)
     flat = others.pop("")
     for columns in flat.split(_COLUMNS, dim=1) if flat.numel() else ():
-        columns[slots] = combine(columns)
+        columns[slots] = columns[0].clone() if are_equal else combine(columns)
     for name in tensors.layout.personal & others.keys() if channel.size > 1 else ():
         stack = others.pop(name)
         stack[slots] = stack[0].clone()

@@ -198,7 +198,7 @@ class Nodes(NodeStore):
             self.average_over(self.channel)
 
     def average_over(self, channel: Channel) -> None:
-        averaging.average(self.tensors, channel, self.slot_weights())
+        averaging.average(self.tensors, channel, self.slot_weights(), self.are_one_model)
         if len(self.channel.ranks) > 1 and (refits := averaging.spectral_norms(self._owners.networks.values())):
             self.tensors.show(self.count)
             for refit in refits:

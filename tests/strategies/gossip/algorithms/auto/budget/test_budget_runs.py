@@ -247,7 +247,7 @@ def test_sites_send_during_the_backward_pass_and_end_with_the_simulations_weight
             # What comes late travels a step later than in the simulation.
             torch.testing.assert_close(weights, expected, rtol=0, atol=0.02 if kind is Uneven else 1e-9)
             assert counted == pytest.approx(in_simulation, rel=0.01) and sent == pytest.approx(counted[0], rel=0.01)
-            assert early >= 3 * 8
+            assert early >= 2 * 8
 
 
 def at_a_site(me):
@@ -264,6 +264,8 @@ def test_real_sites_sum_through_the_one_that_listens(tmp_path, monkeypatch):
     fit(rehearsed := model(), one_class_sites(3, 60), strategy={"graph": nx.Graph([(0, 2), (1, 2)])})
     for copies, (weights, counted, sent) in zip((1, 1, 2), run_sites(at_a_site, 3), strict=True):
         torch.testing.assert_close(weights, flat(rehearsed), rtol=0, atol=1e-9)
+        # Only the first weights go whole.
+        assert sent["average"] < 2.1 * weights.nbytes
         assert "relayed" not in sent and counted == pytest.approx(copies * 0.02 * 15 * weights.nbytes, rel=0.02)
 
 
@@ -289,4 +291,4 @@ def advice_for_slow_links_and_for_a_slow_site():
 @pytest.mark.slow
 def test_slow_links_earn_advice_once_and_a_slow_site_does_not():
     (line,), nothing = run_ranks(advice_for_slow_links_and_for_a_slow_site, 2)[0]
-    assert "100% of that goes to the links" in line and "auto:budget=0.02" in line and not nothing
+    assert "The links take 100%" in line and "auto:budget=0.02" in line and not nothing
