@@ -102,9 +102,7 @@ def main(argv: list[str]) -> None:
         print(f"DDP's takes {ddp['seconds']:.2f} s, which is {ddp['seconds'] / ours['seconds']:.1f}x as long.")
     print(f"Coding takes {ours['coding']:.1%} of the CPU time, and {ours['median_coding']:.1%} of the median step's.")
     counted, on_wire = ours["counted"], ours["on_wire"]
-    print(
-        f"{counted / ours['plain']:.3%} of the bytes are counted, and the wire has seen {on_wire / counted:.3f}x those."
-    )
+    print(f"{counted / ours['plain']:.3%} of the bytes are counted. The wire has seen {on_wire / counted:.3f}x those.")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ _SHORTEST_WINDOW, _LONGEST_WINDOW = 4, 64
 _WINDOWS_TO_LEARN = 2
 _TURNS_PER_DOUBLING, _MOST_WINDOWS_PER_TURN = 4, 8
 #: How far below the median a parameter's level may lie. One that has had no gradient so far may yet get one.
-_LOWEST_LEVEL = -7 * OCTAVE
+_LOWEST_LEVEL = -3 * OCTAVE
 #: A message below this size is not worth sending in parts. A larger one is cut at these shares of the parameters.
 _SIZE_FOR_PARTS, _CUTS = 2**16, (0.08, 0.35)
 
@@ -137,7 +137,10 @@ class Code:
         energies = [basis.observe(shared, shared["code/window"][tiles], windows) for basis, tiles in pairs]
         shared["code/energies"] = shared["code/energies"].cpu() + torch.tensor(energies, dtype=torch.float64)
         shared["code/window"].zero_()
-        self._turn(step, windows)
+        # What has never been sent would seem to have no gradient, and then wait for long.
+        if _ages(step)[:-1].max() <= steps:
+            self._turn(step, windows)
+            self._weigh_parameters(step)
 
     def _decode(self, step: Step, part: range, numbers: NDArray[np.int64], total: Tensor) -> None:
         source = np.full(self._tiles + 1, len(numbers))
@@ -163,6 +166,9 @@ class Code:
             self._within[index] = basis.arrange(shared, step.x.device)
             for table, rows in zip(tables, plain, strict=True):
                 table.copy_(basis.to_tiles(shared, rows))
+
+    def _weigh_parameters(self, step: Step) -> None:
+        shared = step.shared
         energies = shared["code/energies"]
         levels = (energies.clamp(min=1e-60).log2() * OCTAVE).round().int()
         seen = levels.repeat_interleave(torch.tensor([basis.tiles for basis in self._bases]) * (energies > 0))

@@ -61,7 +61,9 @@ class BudgetedGradient(SharedGradient):
         self._plain = run.parameters * max(4, run.value_bytes)
         self._sizes = [math.prod(shape) for shape in run.shapes]
         self._code = Code(
-            run.shapes, int(self._budget * self._plain), FOR_SGD if run.optimizer.is_sgd else FOR_ADAPTIVE
+            run.shapes,
+            int(self._budget * self._plain) - self._statistics_bytes(run),
+            FOR_SGD if run.optimizer.is_sgd else FOR_ADAPTIVE,
         )
         #: The nodes that were heard last. Some may be lost before the run regroups.
         self._among = list(range(self._nodes))

@@ -72,6 +72,13 @@ def test_skewed_sites_end_near_pooled_training_and_never_pass_the_budget(optimiz
     assert sent > 0.99 * 0.02 * steps * 1.5 * start.nbytes
 
 
+def test_no_layer_is_starved_because_its_first_turn_comes_late(monkeypatch):
+    monkeypatch.setattr(code, "_LONGEST_WINDOW", 1)
+    start, ours = model(optimizer="SGD"), model(optimizer="SGD")
+    fit(ours, one_class_sites(4, 32))
+    assert all((new != old).all() for new, old in zip(ours.parameters(), start.parameters(), strict=True))
+
+
 class Linear(L.LightningModule):
     """The gradient is the batch itself, so plain SGD ends at minus the sum of all that was applied."""
 
