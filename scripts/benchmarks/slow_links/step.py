@@ -95,9 +95,7 @@ def main(argv: list[str]) -> None:
         run_module(__spec__.name, [*argv, f"--result={files[1]}", "--with_ddp=false"], SITES)
         slow, fast = (json.loads(file.read_text()) for file in files)
     ours, unthrottled = slow[BUDGET], fast[BUDGET]["seconds"]
-    print(
-        f"A step takes {ours['seconds']:.2f} s, {ours['seconds'] / unthrottled:.2f}x its {unthrottled:.2f} s unthrottled."
-    )
+    print(f"A step takes {ours['seconds']:.2f} s, which is {ours['seconds'] / unthrottled:.2f}x its time unthrottled.")
     if ddp := slow.get("ddp"):
         print(f"DDP's takes {ddp['seconds']:.2f} s, which is {ddp['seconds'] / ours['seconds']:.1f}x as long.")
     print(f"Coding takes {ours['coding']:.1%} of the CPU time, and {ours['median_coding']:.1%} of the median step's.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litflock.strategies.gossip.adapter import internals
+from litflock.strategies.gossip.adapter import internals, step_internals
 from litflock.strategies.gossip.adapter.run import Run
 from litflock.strategies.gossip.execution.backend import Steps
 from litflock.strategies.gossip.site.round import Round
@@ -39,7 +39,7 @@ class Overlap:
     def _is_last_word(self, steps: Steps) -> bool:
         """Whether this backward pass leaves the gradient as it is to be sent. All processes agree on that."""
         is_reworked = self._rule.setup.is_private or getattr(self._trainer.precision_plugin, "scaler", None) is not None
-        is_last = not internals.is_accumulating(self._trainer)
+        is_last = not (internals.is_accumulating(self._trainer) or step_internals.skips_backward(self._trainer))
         return steps.nodes.channel.size > 1 and is_last and not is_reworked and steps.obstacle() is None
 
     def _step(self, steps: Steps) -> Any:

@@ -140,10 +140,10 @@ class Fit:
     def training_step(self, batch: NodeBatches, args: Sequence[Any]) -> Any:
         """Returns the first node's output, with the mean loss of the nodes held."""
         run = self.run
-        # Before a back end is chosen, since another layout has others.
-        self.round.begin_step()
         if self.round.is_at_start:
             self._advice.begin_step(run.position.steps)
+        # Before a back end is chosen, since another layout has others.
+        self.round.begin_step()
         steps = NodeSteps(run.trainer, run.nodes, run.logs, "training_step", batch.batches, args)
         with run.nodes.discarding_gradients() if step_internals.skips_backward(run.trainer) else nullcontext():
             outputs = self._compute(steps)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.auto.budget.account import Account
 from litflock.strategies.gossip.algorithms.auto.budget.code import Code
 from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import CodedSum, Notes, Result, header_bytes
@@ -47,6 +48,7 @@ class BudgetedGradient(SharedGradient):
         assert options.budget is not None
         self._budget = float(options.budget)
         self._delay = int(options.delay)
+        self._is_stepping = False
         # Where only some sites listen, the others reach each other through those.
         self._has_hubs = 0 < len(hubs_of(run.topology)) < run.topology.nodes
 
@@ -128,6 +130,11 @@ class BudgetedGradient(SharedGradient):
     def pool_gradients(self, step: Step) -> None:
         if len(self._among) == 1:
             return
+        if self._is_stepping:
+            raise UsageError(
+                "The optimizer asks for a second gradient within its step, as LBFGS does. A budget sends part of a "
+                "gradient later, and would mix the two up. Use another optimizer, or leave the budget out."
+            )
         is_used = np.array(step.groups.has_grad)
         gradients = (step.grad.clone() if self._delay else step.grad).split(self._sizes, dim=1)
         if self._delay:
@@ -147,7 +154,9 @@ class BudgetedGradient(SharedGradient):
 
     def update(self, step: Step) -> None:
         before = step.x[0].clone() if self._delay and len(self._among) > 1 else None
+        self._is_stepping = True
         step.local_step()
+        self._is_stepping = False
         if before is None:
             step.shared.pop("last_move", None)
         else:

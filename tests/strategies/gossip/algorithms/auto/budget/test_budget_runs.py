@@ -97,16 +97,16 @@ class Linear(L.LightningModule):
 
 @pytest.mark.parametrize(("delay", "graph"), [(0, None), (1, "star")])
 def test_every_later_gradient_arrives_in_the_end_and_sites_count_by_their_samples(delay, graph):
-    generator, counts = torch.Generator().manual_seed(0), (800, 400, 400)
+    generator, counts = torch.Generator().manual_seed(0), (1080, 540, 540)
     gradients = torch.randn(3, 16, 40, 50, generator=generator, dtype=torch.float64)
     # While the bases are learnt, what is left over is dropped.
     gradients[:, :10] = 0
-    rows = [torch.cat([own.repeat_interleave(4, 0), own.new_zeros(800, 40, 50)]) for own in gradients]
+    rows = [torch.cat([own.repeat_interleave(4, 0), own.new_zeros(1080, 40, 50)]) for own in gradients]
     sites = [
         Subset(TensorDataset(each, torch.full([len(each)], node)), range(count))
         for node, (each, count) in enumerate(zip(rows, counts, strict=True))
     ]
-    fit(module := Linear(), sites, f"auto:budget=0.08,delay={delay}", {"graph": graph}, max_steps=99)
+    fit(module := Linear(), sites, f"auto:budget=0.08,delay={delay}", {"graph": graph}, max_steps=130)
     expected = torch.einsum("n,nsij->ij", gradients.new_tensor([0.5, 0.25, 0.25]), gradients)
     torch.testing.assert_close(module.matrix.detach(), -expected, rtol=0, atol=0.01)
     torch.testing.assert_close(module.sometimes.detach(), -gradients[0, ::2].sum(0) / 2, rtol=0, atol=0.05)
@@ -146,6 +146,11 @@ def test_manual_optimization_is_refused():
     (module := model()).automatic_optimization = False
     with pytest.raises(UsageError, match="manual optimization throws a gradient away"):
         fit(module, one_class_sites(4, 8))
+
+
+def test_an_optimizer_that_asks_for_several_gradients_a_step_is_refused():
+    with pytest.raises(UsageError, match="second gradient within its step"):
+        fit(Model(network(), lambda module: torch.optim.LBFGS(module.parameters())), one_class_sites(4, 8))
 
 
 @pytest.mark.parametrize(
@@ -230,31 +235,39 @@ class Uneven(Model):
         return inputs + self.network[-1].weight[0, :6]
 
 
-CASES = [(BUDGET, Model, {}), (LATE, Model, {"accumulate_grad_batches": 2}), (BUDGET, Uneven, {})]
-
-
 def on_processes(devices):
-    code._SIZE_FOR_PARTS, code._CUTS = 0, (0.1, 0.99)
+    code._SIZE_FOR_PARTS, code._CUTS = 0, (0.1, 0.95)
     early, pool_early, results = [], BudgetedGradient.pool_early, []
     BudgetedGradient.pool_early = lambda *args: early.append(pool_early(*args))
-    for algorithm, kind, options in CASES:
+    for algorithm, options in (BUDGET, {}), (LATE, {"accumulate_grad_batches": 2}):
         early.clear()
-        strategy = fit(module := model(kind=kind), one_class_sites(3, 60), algorithm, devices=devices, **options)
+        strategy = fit(module := model(), one_class_sites(3, 60), algorithm, devices=devices, **options)
         results.append((flat(module), strategy.bytes_sent, len(early), strategy._fit.run.channel.sent["exchange"]))
-    return results
+    return results, devices > 1 and with_uneven_steps()
+
+
+def with_uneven_steps():
+    module, found, coded, add = model(kind=Uneven), [], [], code.Code.add
+
+    def watched(self, step, part, gradients, shares):
+        coded.extend(each.abs().sum() for index, each in zip(part, gradients, strict=True) if index == 4)
+        add(self, step, part, gradients, shares)
+
+    code.Code.add = watched
+    module.network[-1].weight.register_hook(lambda gradient: found.append(gradient.abs().sum()))
+    fit(module, one_class_sites(3, 24), devices=3)
+    return flat(module), torch.stack(found), torch.stack(coded)
 
 
 @pytest.mark.slow
 def test_sites_send_during_the_backward_pass_and_end_with_the_simulations_weights():
-    (simulated,) = run_ranks(on_processes, 1, 1)
-    for results in run_ranks(on_processes, 3, 3):
-        for (_, kind, _), (weights, counted, early, sent), (expected, in_simulation, *_) in zip(
-            CASES, results, simulated, strict=True
-        ):
-            # What comes late travels a step later than in the simulation.
-            torch.testing.assert_close(weights, expected, rtol=0, atol=0.02 if kind is Uneven else 1e-9)
-            assert counted == pytest.approx(in_simulation, rel=0.01) and sent == pytest.approx(counted[0], rel=0.01)
-            assert early >= 2 * 8
+    ((simulated, _),), ranks = run_ranks(on_processes, 1, 1), run_ranks(on_processes, 3, 3)
+    for results, (uneven, found, coded) in ranks:
+        for (weights, counted, early, sent), (expected, in_simulation, *_) in zip(results, simulated, strict=True):
+            torch.testing.assert_close(weights, expected, rtol=0, atol=1e-9)
+            assert counted == in_simulation and sent == pytest.approx(counted[0], rel=0.01) and early >= 2 * 8
+        assert torch.equal(uneven, ranks[0][1][0]) and len(found) >= 2 * 5
+        torch.testing.assert_close(coded, found)
 
 
 def at_a_site(me):
