@@ -107,10 +107,9 @@ class Code:
         """Take what was sent out of the residuals, and put its sum into `step.grad`."""
         numbers, ages, device = plan.tiles.ravel(), _ages(step), step.grad.device
         tiles, total, own = torch.from_numpy(numbers).to(device), result.total.flatten(0, 1), result.own.flatten(1, 2)
+        # The optimizer skips a parameter that nobody has used, so for its tiles this step does not count.
+        counts = np.append(result.notes.is_used, False)[np.minimum(self._parameter_of[numbers] - part.start, len(part))]
         if not result.notes.is_used.all():
-            # The optimizer skips a parameter that nobody has used, so its values wait for another step.
-            is_used = np.append(result.notes.is_used, False)
-            counts = is_used[np.minimum(self._parameter_of[numbers] - part.start, len(part))]
             for values in total, own:
                 values.mul_(torch.from_numpy(counts).to(device).unsqueeze(1))
         rates = torch.from_numpy(np.minimum(_DRIFT_RATE, _MOST_OF_DRIFT / ages[numbers])).to(total).unsqueeze(1)
@@ -120,13 +119,18 @@ class Code:
             drift.index_copy_(0, tiles, drift.index_select(0, tiles).addcmul_(change, rates))
         window = step.shared["code/window"]
         window.index_copy_(0, tiles, window.index_select(0, tiles).add_(total))
-        ages[numbers] = 0
+        ages[numbers[counts]] = 0
+        for index, is_used in zip(part, result.notes.is_used, strict=True):
+            whole = self._tiles_of[index]
+            if is_used:
+                ages[whole] += 1
+            else:
+                step.state["residual"][:, whole].add_(step.state["drift"][:, whole])
         self._decode(step, part, numbers, total)
 
     def end_step(self, step: Step) -> None:
         """After all parts have been settled."""
         shared = step.shared
-        _ages(step)[:] += 1
         shared["code/steps"] = shared["code/steps"].cpu() + 1
         windows, within = divmod(steps := int(shared["code/steps"]), self._window)
         if steps <= _WINDOWS_TO_LEARN * self._window:

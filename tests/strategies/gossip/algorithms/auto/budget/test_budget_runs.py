@@ -97,19 +97,19 @@ class Linear(L.LightningModule):
 
 @pytest.mark.parametrize(("delay", "graph"), [(0, None), (1, "star")])
 def test_every_later_gradient_arrives_in_the_end_and_sites_count_by_their_samples(delay, graph):
-    generator, counts = torch.Generator().manual_seed(0), (1080, 540, 540)
+    generator, counts = torch.Generator().manual_seed(0), (800, 400, 400)
     gradients = torch.randn(3, 16, 40, 50, generator=generator, dtype=torch.float64)
     # While the bases are learnt, what is left over is dropped.
     gradients[:, :10] = 0
-    rows = [torch.cat([own.repeat_interleave(4, 0), own.new_zeros(1080, 40, 50)]) for own in gradients]
+    rows = [torch.cat([own.repeat_interleave(4, 0), own.new_zeros(800, 40, 50)]) for own in gradients]
     sites = [
         Subset(TensorDataset(each, torch.full([len(each)], node)), range(count))
         for node, (each, count) in enumerate(zip(rows, counts, strict=True))
     ]
-    fit(module := Linear(), sites, f"auto:budget=0.08,delay={delay}", {"graph": graph}, max_steps=130)
+    fit(module := Linear(), sites, f"auto:budget=0.08,delay={delay}", {"graph": graph}, max_steps=99)
     expected = torch.einsum("n,nsij->ij", gradients.new_tensor([0.5, 0.25, 0.25]), gradients)
     torch.testing.assert_close(module.matrix.detach(), -expected, rtol=0, atol=0.01)
-    torch.testing.assert_close(module.sometimes.detach(), -gradients[0, ::2].sum(0) / 2, rtol=0, atol=0.05)
+    torch.testing.assert_close(module.sometimes.detach(), -gradients[0, ::2].sum(0) / 2, rtol=0, atol=0.01)
     assert not module.never.any()
 
 
