@@ -196,6 +196,8 @@ class Algorithm(ABC):
     #: Whether BatchNorm takes its statistics from a batch that all nodes hold, and so needs no sums. Where the network
     #: cannot take that, a rule that pools gradients gets exact statistics, and any other is refused.
     uses_reference_batch: bool = False
+    #: The fewest rows of that batch.
+    reference_rows: int = 8
     #: Whether the rule gets the gradients unclipped, and carries out `Step.clipping` itself.
     clips_gradients: bool = False
     #: Whether an adaptive optimizer or BatchNorm on skewed data earns a warning that names `auto`.

@@ -39,6 +39,8 @@ class Options:
     bits: int | None = None
     brake: bool = True
     hops: int | None = None
+    #: Between models that differ, the statistics of fewer rows differ much more than the data's would.
+    reference_rows: int = 24
     budget: float | None = None
     delay: int = 0
     reference_batch: bool | None = None
@@ -140,10 +142,16 @@ def obstacle(run: Setup, options: Options) -> str | None:
     if optimizer.is_manual:
         return "the module steps its optimizers itself. Use automatic optimization"
     if known_optimizer(run) is None:
-        cause = f"it does not know {optimizer.name}"
         if optimizer.name in KNOWN:
-            cause = f"this {optimizer.name} is not torch's own, or has hooks on its step"
-        return f"{cause}, so each node would step by its own skewed gradient. Use one of {', '.join(KNOWN)}"
+            return (
+                f"this {optimizer.name} has hooks on its step or is not torch's, so each node would step by its own "
+                "skewed gradient. Use torch's plain one. A hook that comes after configure_optimizers is too late for "
+                "auto to choose sums"
+            )
+        return (
+            f"it does not know {optimizer.name}, so each node would step by its own skewed gradient. Use one of "
+            f"{', '.join(KNOWN)}"
+        )
     # Elsewhere the user has asked for these by name, and for no promise.
     if options.hops and run.local_steps > 1:
         return f"skewed nodes drift apart during {run.local_steps} local steps. Set local_steps=1"

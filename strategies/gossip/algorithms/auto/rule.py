@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from litflock.common.errors import UsageError
-from litflock.common.options import checked_switch
+from litflock.common.options import checked_integer, checked_switch
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.brake import Brake, brakable
 from litflock.strategies.gossip.algorithms.auto.budget.rule import BudgetedGradient
@@ -62,6 +62,7 @@ class Auto(Options, Algorithm):
         site_weights: Count each node by its number of samples.
         compression: As for `Relay`, with its options `group` and `bits`.
         hops: With 1, news always travels one link a step, and a run that this cannot correct is refused.
+        reference_rows: The fewest rows of the reference batch under gossip. Fewer are faster, and stand less skew.
         budget: Share the gradient on at most this share of its bytes, such as 0.02.
         delay: With 1, a budget's sum travels during the next step, and is applied then.
         reference_batch: Under a shared gradient, give BatchNorm a reference batch in place of exact statistics, which
@@ -76,6 +77,7 @@ class Auto(Options, Algorithm):
     def __post_init__(self) -> None:
         for name in choice.CORRECTIONS:
             checked_switch(name, getattr(self, name))
+        checked_integer("reference_rows", self.reference_rows, 2, 4096)
         if self.hops is not None and (self.hops != 1 or isinstance(self.hops, bool)):
             raise UsageError(f"hops must be 1, not {self.hops!r}. Leave it out for as many a step as a sum needs.")
         _check_budget(self)
@@ -100,8 +102,10 @@ class Auto(Options, Algorithm):
         resumed = run.resumed_settings or {}
         stored = self._stored_choice = resumed.get("choice")
         # A rule that is named is the user's own choice, and Opacus leaves manual optimization no other.
-        is_asked_for = stored or (not self.hops and (self.rule or (run.is_private and run.optimizer.is_manual)))
-        if not is_asked_for and (obstacle := choice.obstacle(run, self)):
+        is_asked_for = not self.hops and (self.rule or (run.is_private and run.optimizer.is_manual))
+        # A run goes on as it began, unless its optimizer has changed, as by a hook that is put on its step later.
+        goes_on = stored and (resumed["optimizer"] is None or choice.known_optimizer(run))
+        if not (is_asked_for or goes_on) and (obstacle := choice.obstacle(run, self)):
             raise UsageError(
                 f"auto takes one hop a step here, since {self._reason}, and cannot give pooled training's result, "
                 f"because {obstacle}. Or leave out hops=1 and the options of gossip, and it sums the gradients "

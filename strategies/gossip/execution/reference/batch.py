@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from litflock.strategies.gossip.algorithms.precision import widest_dtype
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.execution.backend import Loop, Steps
 from litflock.strategies.gossip.execution.fx.reference_norm import ReferenceNorm
@@ -25,9 +26,10 @@ from litflock.strategies.gossip.site.streams import node_seed
 
 #: Its keys in the rule's shared state, which checkpoints and returning hosts get, are `reference/FIELD/MODULE`.
 _PREFIX = "reference/"
+_DUMMY_PASSES = 3
 _LONGEST_SURVEY = 2 * FEWEST_SAMPLES
-#: The reference has at least so many rows, and gives each channel at least so many values.
-_FEWEST_ROWS, _FEWEST_VALUES = 8, 32
+#: The reference gives each channel at least so many values.
+_FEWEST_VALUES = 32
 #: Where a row gives a channel one value, as in `BatchNorm1d` after a linear layer.
 _ROWS_OF_VECTORS = 64
 
@@ -83,8 +85,8 @@ class ReferenceBatch:
         with self._survey.watching():
             (outputs,) = Loop().run(steps, steps.slots, point)
         self._surveyed += 1
-        wants_more = self._survey.wants_more or all(each is None for each in outputs)
-        if self._surveyed == _LONGEST_SURVEY or not any(self._nodes.channel.all_gather("setup", wants_more)):
+        wants_more = self._survey.wants_more or (bool(outputs) and all(each is None for each in outputs))
+        if not any(self._nodes.channel.all_gather("setup", wants_more and self._surveyed < _LONGEST_SURVEY)):
             self._end_survey(self._survey, is_training, steps.precision)
         return outputs
 
@@ -107,8 +109,9 @@ class ReferenceBatch:
         self._survey = None
         obstacle = self._pool(survey) or self._unfit_layer()
         if obstacle is None:
-            own = self._nodes.each(partial(self._try, survey, trained, precision), "reference", slots=[0])[0]
-            for report in reversed(self._nodes.channel.all_gather("setup", own)):
+            first = range(self._nodes.count)[:1]
+            own = self._nodes.each(partial(self._try, survey, trained, precision), "reference", slots=first)
+            for report in reversed([each for part in self._nodes.channel.all_gather("setup", own) for each in part]):
                 obstacle = report["obstacle"] or obstacle
                 for name, offsets in report["offsets"].items():
                     self._store("offsets", name, offsets)
@@ -145,12 +148,14 @@ class ReferenceBatch:
             heard = [Moments(*each) for part in parts for each in part["moments"]]
             moments = reduce(add, heard) if heard else Moments.assumed(parts[0]["like"].shape[1])
             for field in fields(Moments):
-                self._store(field.name, entrance, getattr(moments, field.name))
+                self._store(
+                    field.name, entrance, getattr(moments, field.name).to(widest_dtype(self._nodes.channel.device))
+                )
             self._rule.links.count_sum(sum(each.nbytes for each in astuple(moments)))
             sizes = [each * size for name, (at, each, size) in places.items() if at == entrance]
-            rows = _ROWS_OF_VECTORS if min(sizes) == 1 else max(_FEWEST_ROWS, math.ceil(_FEWEST_VALUES / min(sizes)))
+            rows = _ROWS_OF_VECTORS if min(sizes) == 1 else math.ceil(_FEWEST_VALUES / min(sizes))
             self._store("like", entrance, parts[0]["like"])
-            self._store("rows", entrance, torch.tensor([rows]))
+            self._store("rows", entrance, torch.tensor([max(rows, self._rule.algorithm.reference_rows)]))
         for name, (entrance, each, _) in sorted(places.items()):
             self._store("place", name, torch.tensor([entrances.index(entrance), each]))
         return next((report["obstacle"] for report in reports if report["obstacle"]), None)
@@ -223,7 +228,7 @@ class ReferenceBatch:
         return classes
 
     def _moments(self, entrance: str) -> Moments:
-        return Moments(*(self._field(each.name)[entrance].cpu() for each in fields(Moments)))
+        return Moments(*(self._field(each.name)[entrance].cpu().double() for each in fields(Moments)))
 
     def _store(self, field: str, module: str, value: Tensor) -> None:
         self._nodes.rule.shared[f"{_PREFIX}{field}/{module}"] = value.to(self._nodes.channel.device)
@@ -243,4 +248,9 @@ def _is_untracked(layer: Any) -> bool:
 
 
 def _is_trained(layer: Any) -> bool:
-    return layer.running_mean is not None and bool(layer.running_mean.any() or layer.running_var.ne(1).any())
+    if layer.running_mean is None:
+        return False
+    # A pass that only finds the shapes, as in a constructor, leaves most of the first variance of 1.
+    if 0 < layer.num_batches_tracked <= _DUMMY_PASSES and layer.running_var.min() > 0.7:
+        return False
+    return bool(layer.running_mean.any() or layer.running_var.ne(1).any())

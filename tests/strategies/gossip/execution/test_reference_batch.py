@@ -165,12 +165,20 @@ def test_all_sites_have_the_same_statistics_on_every_path(make):
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_trained_network_starts_as_the_function_that_it_was(fuse):
     sites, network = image_sites(), convolutions()
-    network(3 * sites[1][:][0] + 2)
+    for _ in range(4):
+        network(3 * sites[1][:][0] + 2)
     before = copy.deepcopy(network.state_dict())
     module = Model(network, lambda each: optim.SGD(each.parameters(), 0))
     run = fit(module, sites, "auto:hops=1", BATCH, {"fuse": fuse})
     for name in (name for name in before if "running" in name):
         torch.testing.assert_close(run.node_state_dict(1)[f"network.{name}"], before[name], rtol=0, atol=1e-10)
+
+
+def test_a_pass_that_only_finds_the_shapes_does_not_count_as_training():
+    passed = convolutions()
+    passed(torch.zeros(2, 3, 6, 6).double())
+    runs = [fit(Model(each, sgd), image_sites(), "auto:hops=1", BATCH) for each in (passed, convolutions())]
+    assert torch.equal(*(run.node_state_dict(0)["network.0.weight"] for run in runs))
 
 
 def test_a_layer_that_the_user_has_frozen_keeps_its_statistics_until_it_thaws():
@@ -192,8 +200,8 @@ def test_images_of_another_size_get_a_reference_of_that_size(drawn):
         def training_step(self, batch, index):
             return super().training_step([F.interpolate(batch[0], 6 + 3 * (index // 2)), batch[1]], index)
 
-    fit(Grows(convolutions(), sgd), image_sites(), "auto:hops=1", BATCH)
-    assert drawn[-1].shape[1:] == (3, 9, 9)
+    fit(Grows(convolutions(), sgd), image_sites(), "auto:hops=1,reference_rows=11", BATCH)
+    assert drawn[-1].shape == (11, 3, 9, 9)
 
 
 class Mixes(nn.Module):

@@ -55,7 +55,7 @@ def test_news_travels_one_link_a_step():
     def changed_nodes(steps):
         sites = one_class_sites(9, 4 * steps)
         other = [TensorDataset(sites[0].tensors[0] + 1, sites[0].tensors[1]), *sites[1:]]
-        runs = (fit(Model(mlp(batch_norm=True), adamw), each, gradient_clip_val=0.1) for each in (sites, other))
+        runs = (fit(Model(mlp(), adamw), each, gradient_clip_val=0.1) for each in (sites, other))
         return set(torch.ne(*map(weights_of, runs)).any(dim=1).nonzero().flatten().tolist())
 
     assert {0} < changed_nodes(1) <= {8, 0, 1} and changed_nodes(3) <= {6, 7, 8, 0, 1, 2, 3}
@@ -121,6 +121,15 @@ def test_on_a_rule_that_is_named_it_takes_those_runs_and_beats_that_rule(module,
     assert ours < min(pooled_loss(module, sites), plain)
 
 
+def test_a_step_hook_that_comes_after_the_choice_to_relay_is_refused():
+    class Hooked(Model):
+        def on_train_start(self):
+            self.trainer.optimizers[0].register_step_post_hook(lambda *_: None)
+
+    with pytest.raises(UsageError, match="has hooks on its step"):
+        fit(Hooked(mlp(), adamw), one_class_sites(4, 8))
+
+
 def test_one_hop_takes_the_ring_where_no_graph_is_named():
     unnamed, ring = (
         fit(Model(mlp(), adamw), one_class_sites(5, 8), "auto:hops=1", strategy={"graph": graph})
@@ -144,6 +153,7 @@ def test_compressed_messages_learn_nearly_the_same():
     ("rule", "graph", "message"),
     [
         ("auto:hops=2", "ring", "hops must be 1"),
+        ("auto:reference_rows=1", "ring", "reference_rows must be a whole number"),
         ("auto:gain=2", "ring", "true or false"),
         ("auto:rule=gut", "ring", "Choose from"),
         ("auto:rule=relay", "base-k", "time-varying"),
