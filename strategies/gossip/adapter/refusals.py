@@ -79,7 +79,13 @@ def check_training(trainer: Trainer, algorithm: Algorithm) -> None:
 
 def check_parameters(trainer: Trainer, exchanged: Sequence[Tensor]) -> None:
     own = set(trainer.lightning_module.parameters())
-    if not exchanged:
+    layout = layout_of(trainer)
+    personal = set(layout.personal_parameters.values())
+    # Personal layers may train alone for a while, as a head does before its backbone is unfrozen.
+    may_come = layout.frozen and any(
+        each.requires_grad and each in personal for each in parameters_of(trainer.optimizers)
+    )
+    if not (exchanged or (may_come and getattr(trainer.precision_plugin, "scaler", None) is None)):
         raise UnsupportedError(
             "No parameter is trained by all nodes. Return an optimizer from configure_optimizers, and leave some of "
             "its parameters out of `personal`."
@@ -90,7 +96,7 @@ def check_parameters(trainer: Trainer, exchanged: Sequence[Tensor]) -> None:
             "a new layer in a callback, since the module's own hooks would make one for each node."
         )
     dtypes = {parameter.dtype for parameter in exchanged}
-    if len(dtypes) > 1 or exchanged[0].is_complex():
+    if len(dtypes) > 1 or any(each.is_complex() for each in exchanged):
         found = " and ".join(sorted(map(str, dtypes)))
         raise UnsupportedError(
             f"The trained parameters are {found}, but gossip needs one real dtype. Convert the module."

@@ -249,7 +249,9 @@ class OneModelTensors(NodeTensors):
     def _rows(self) -> tuple[Tensor, Tensor]:
         if not self.is_one_model:
             return super()._rows()
-        self._mirrored_version = None
+        # Otherwise the module may hold a write that has not reached the row yet.
+        if not (self._mirror and self._mirror[0].data_ptr() == self._flat.data_ptr()):
+            self._mirrored_version = None
         return self._flat, self._flat.expand(self.count + 1, -1)
 
     @override

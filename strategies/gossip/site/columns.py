@@ -77,5 +77,7 @@ class Columns:
         return self._per_column(list(range(len(self._layout.sizes))))
 
     def _per_column(self, per_parameter: list[int]) -> Tensor:
-        columns = torch.tensor(per_parameter, dtype=torch.int32).repeat_interleave(torch.tensor(self._layout.sizes))
+        columns = torch.tensor(per_parameter, dtype=torch.int32).repeat_interleave(
+            torch.tensor(self._layout.sizes, dtype=torch.long)
+        )
         return columns.to(self._tensors.x.device)

@@ -130,6 +130,10 @@ class Round:
         rule, algorithm = self._rule, self._rule.algorithm
         if not self._has_gradients:
             self._learner.follow_layout()
+        if not self._nodes.tensors.layout.exchanged:
+            # Only personal layers train so far, of which the rule knows nothing.
+            self._has_begun_step = True
+            return
         rule.start()
         rule.links.round, steps_done = divmod(self._position.steps, self._local_steps)
         if steps_done == 0:
@@ -214,7 +218,8 @@ class Round:
         self._nodes.tensors.synchronize()
         self._nodes.tensors.zero_missing_gradients()
         self._nodes.personal_gradients.pass_on_overflow(self._nodes.tensors.grad)
-        self._rule.algorithm.pool_gradients(self._rule.step())
+        if self._nodes.tensors.layout.exchanged:
+            self._rule.algorithm.pool_gradients(self._rule.step())
         self._is_pooled = True
 
     def pool_checked_gradients(self) -> None:
@@ -248,7 +253,9 @@ class Round:
             local_step()
             self._refuse_divergence(self._nodes.tensors.x, "weights")
 
-        if self._ends_round:
+        if not self._nodes.tensors.layout.exchanged:
+            checked_step()
+        elif self._ends_round:
             rule.algorithm.update(rule.step(checked_step, **more))
             rule.mix_buffers()
         else:

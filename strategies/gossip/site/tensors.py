@@ -341,7 +341,9 @@ class NodeTensors:
             if name not in self.shared
         }
         columns = [entry.tensor.detach().reshape(-1) for entry in self._trained]
-        self._allocate(torch.cat(columns or [torch.zeros(0)]))
+        self._allocate(
+            torch.cat(columns or [next(iter(layout.personal_parameters.values()), torch.zeros(0)).new_zeros(0)])
+        )
 
     def _may_be_shared(self, entry: Entry) -> bool:
         return entry.may_be_constant and entry.name not in self.layout.personal_model

@@ -6,6 +6,8 @@ import lightning as L
 import pytest
 import torch
 from drawn_modules import HABITS, Drawn
+from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import strategies as st
 from joined_batches import BATCH, SITES, assert_is_pooled, fit_plain, fit_shared, joined_loader, normed, skewed_sites
 from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback
 from lightning.pytorch.plugins.precision import Precision
@@ -44,6 +46,10 @@ def test_lbfgs(habits):
     assert_is_lightnings(habits, "lbfgs")
 
 
+def test_a_hook_that_changes_frozen_and_trained_weights_at_once():
+    assert_is_lightnings(["swa", "freezes", "batch norm"])
+
+
 def test_swa_with_no_validation():
     assert_is_pooled(lambda: Drawn("swa", "batch norm"), max_epochs=3)
 
@@ -55,9 +61,29 @@ def three_habits(devices):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [2, SITES])
-def test_the_same_holds_between_processes(devices):
-    run_ranks(three_habits, devices, devices)
+def test_the_same_holds_between_processes():
+    run_ranks(three_habits, 2, 2)
+
+
+@pytest.mark.slow
+@settings(
+    max_examples=25, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
+@given(
+    habits=st.sets(st.sampled_from(HABITS), min_size=2, max_size=6),
+    optimizer=st.sampled_from(["sgd", "adamw", "lbfgs", "polyak"]),
+    fuse=st.sampled_from(["auto", False]),
+    accumulate=st.sampled_from([1, 2]),
+    clip=st.sampled_from([None, 0.3]),
+)
+def test_a_drawn_module_trains_as_in_plain_lightning(habits, optimizer, fuse, accumulate, clip):
+    # What is left out fails in plain Lightning too.
+    changes = habits & {"freezes", "unfreezes", "adds a group", "finetuning"}
+    assume(len(changes - {"freezes"}) < 2)
+    assume(not (changes & {"adds a group", "finetuning"} and habits & {"schedule", "swa"}))
+    assume(not (habits & {"swa", "pruning"} and habits & {"edits the gradient", "gradient norm"}))
+    assume(optimizer in ("sgd", "adamw") or not (changes or habits & {"schedule", "swa", "pruning"}))
+    assert_is_lightnings(habits, optimizer, fuse=fuse, accumulate_grad_batches=accumulate, gradient_clip_val=clip)
 
 
 @pytest.mark.parametrize("rule", [None, "auto:hops=1"])

@@ -130,6 +130,16 @@ RULES = [
 ]
 
 
+@pytest.mark.parametrize("rule", RULES[:3])
+def test_a_personal_head_trains_alone_until_the_backbone_is_unfrozen(rule):
+    strategy = {"personal": "head", **rule}
+    probed, tuned = (node_states(fit_shared(Drawn("finetuning"), strategy=strategy, max_epochs=n)) for n in (1, 2))
+    assert_close(list(map(dict, probed)), plain_states(Drawn("finetuning"), ["head"], max_epochs=1), 1e-9)
+    assert not torch.equal(probed[0]["backbone.1.weight"], tuned[0]["backbone.1.weight"])
+    if not rule:
+        assert_close(list(map(dict, tuned)), plain_states(Drawn("finetuning"), ["head"]), 1e-9)
+
+
 class Scored(Drawn):
     def __init__(self):
         super().__init__("batch norm")
