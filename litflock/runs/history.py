@@ -32,9 +32,6 @@ class History(Callback, StrategyListener):
     `nodes_at_a_time` is how many nodes a process computes in a step, and so turns its time into that of one node.
     """
 
-    #: It has a site's own scores and times.
-    state_stays_at_site = True
-
     def __init__(self, nodes_at_a_time: float = 1.0) -> None:
         self.nodes_at_a_time = nodes_at_a_time
         self.epochs: list[dict[str, Any]] = []

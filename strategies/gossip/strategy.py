@@ -15,6 +15,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -446,7 +447,9 @@ class GossipStrategy(SearchingStrategy):
         if channel.is_admitted:
             is_exact = arrival.resume_from_newest(trainer, channel, self._loaded, self._missing_checkpoint)
         elif trains:
-            members = arrival.join_run(readers, channel)
+            members = arrival.join_run(readers, channel, self._loaded)
+        else:
+            rank_zero_warn(f"The other sites have begun without {channel.name}, whose scores cover only its own data.")
         section = self._take_section()
         self._run = run = SiteRun(readers, self._options, self.outcome, self._patches)
         if trains:

@@ -93,6 +93,7 @@ def test_sites_train_resume_and_report_with_the_same_line(port):
     assert [(each["site"]["name"], each["node_names"], each["steps"]) for each in results] == [
         (n, names, 8) for n in names
     ]
+    assert [len(each["history"]) for each in results] == [1, 2, 2]
     assert results[2]["site"]["bytes_by_tag"]["exchange"] > 1.5 * results[1]["site"]["bytes_by_tag"]["exchange"]
     weights = [torch.load(f"run{index}/last.ckpt", weights_only=True)["state_dict"] for index in range(3)]
     torch.testing.assert_close(weights[0], weights[2], rtol=0, atol=0)

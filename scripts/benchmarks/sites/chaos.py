@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from litflock.scripts.benchmarks.sites import job
 from litflock.scripts.benchmarks.sites.processes import Sites
@@ -21,15 +22,22 @@ class _Hangs(Exception):
     pass
 
 
-def chaos_round(seed: int, folder: Path, silence: float = 2.0, faults: int = 2) -> tuple[list[str], list[str]]:
-    """Returns what happened, and what went wrong. `silence` is the seconds after which a link counts as broken."""
+def chaos_round(
+    seed: int, folder: Path, silence: float = 2.0, faults: int = 2, options: dict[str, Any] | None = None
+) -> tuple[list[str], list[str]]:
+    """Returns what happened, and what went wrong.
+
+    Args:
+        silence: The seconds after which a link counts as broken.
+        options: The strategy's. The rule must keep all sites' weights equal.
+    """
     dice = random.Random(seed)
     listeners = dice.sample(NAMES, dice.choice([1, 2, 3, 5]))
     kinds = [FAULTS[(seed + index) % len(FAULTS)] if index != 1 else dice.choice(FAULTS) for index in range(faults)]
     with closing(Sites(folder, NAMES, listeners, relayed=True)) as sites:
 
         def start(name: str) -> None:
-            sites.start(name, job.train, _PACE_SECONDS, silence, {})
+            sites.start(name, job.train, _PACE_SECONDS, silence, options or {})
 
         try:
             for name in NAMES:

@@ -62,7 +62,8 @@ def train(name: str, pace: float, silence: float, options: dict[str, Any]) -> di
     member.LONGEST_SILENCE_SECONDS = silence
     options = {"timeout": 240, **options}
     count, workers = 10 * BATCH + zlib.crc32(name.encode()) % (4 * BATCH), options.pop("workers", 0)
-    data = DataLoader(records(name, count), BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+    forks = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    data = DataLoader(records(name, count), BATCH, shuffle=True, **forks)
     strategy = GossipStrategy(roster="roster", key="site.key", **options)
     callbacks = [_Witness(pace), ModelCheckpoint("saved", save_last=True, enable_version_counter=False)]
     settings = {"limit_val_batches": None, "enable_checkpointing": True, "accelerator": "cpu", "max_epochs": -1}

@@ -145,7 +145,7 @@ def _large_message(name: str, call: str, size: int) -> dict[str, float]:
     """A sum over the three, or a message from one site that only dials out to the other, by way of the third."""
     options = SiteOptions(roster=Path("roster"), key=Path("site.key"), listen=None, min_nodes=3)
     channel = SiteEnd(options, True, timedelta(seconds=600), Channel.alone(1, torch.device("cpu")), True)
-    channel.prepare(size)
+    channel.allow(size)
     message = torch.ones(size // 4 if call == "add_up" or channel.rank == 1 else 0)
     channel.barrier()
     before, began = psutil.Process().memory_info().rss, time.perf_counter()

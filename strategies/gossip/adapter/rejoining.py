@@ -1,6 +1,5 @@
 """Between two batches, the members drop those that are lost, let others in, and hand them the state."""
 
-import copy
 import functools
 from contextlib import ExitStack
 from dataclasses import replace
@@ -110,8 +109,19 @@ class SiteRejoining(Rejoining):
     _channel: SiteEnd
     _wants_to_stop = _all_stop = False
 
+    def begin_batch(self) -> None:
+        """What each site counts for in the average model follows from those that are present."""
+        super().begin_batch()
+        self._fit.attendance.take()
+        rule, nodes = self._fit.rule, self._run.nodes
+        by_node = dict(zip(rule.living, rule.algorithm.node_weights() or (), strict=False))
+        nodes.weights = [by_node.get(node, 0.0) for node in range(self._channel.size)] if by_node else None
+
     def install(self, stack: ExitStack) -> None:
         super().install(stack)
+        if len(self._run.nodes.weights or ()) != self._channel.size:
+            # They are those of a checkpoint's roster.
+            self._run.nodes.weights = None
         internals.after_each_epoch(self._run.trainer, self.agree_on_stopping, stack)
 
     def agree_on_stopping(self) -> None:
@@ -155,8 +165,6 @@ class SiteRejoining(Rejoining):
             replace(rule.setup, topology=topology, sample_counts=sample_counts(self._run.trainer)),
         )
         rule.identity |= {"nodes": graph.nodes, "graph_fingerprint": graph.fingerprint}
-        whole = copy.deepcopy(rule.algorithm)
-        rule.topology, self._run.nodes.weights = whole.setup(rule.setup), whole.node_weights()
 
     def _donor_of(self, name: str) -> str:
         """One that listens has a link to the joiner."""

@@ -12,6 +12,8 @@ from litflock.common.options import checked_integer, checked_number
 from litflock.strategies.gossip.graphs.spectrum import eigenvalues_of_product
 
 TOLERANCE = 1e-9
+#: The name of the graph that a roster's links make.
+ROSTER = "roster"
 
 
 class Topology(ABC):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from litflock.common.checkpoints import on_cpu
@@ -59,13 +59,14 @@ def progress_of(checkpoint: Mapping[str, Any]) -> list[int]:
 
 
 def parcel_from(trainer: Trainer, checkpoint: Mapping[str, Any], node: int) -> dict[str, Any]:
-    """What another site needs to go on from here, with no tensor twice. It keeps its own list of files."""
+    """What another site needs to go on from here, with no tensor twice."""
     if section := checkpoint.get(SECTION):
         record = {**_own_record(section, node), "link_state": {}, "logged": [], "bytes_sent": 0}
         checkpoint = {**checkpoint, SECTION: {**section, "nodes": [record]}}
     parcel = handover.parcel_for([0], trainer, checkpoint)
-    savers = [each.state_key for each in trainer.callbacks if is_instance(each, ModelCheckpoint)]  # type: ignore[attr-defined]
-    parcel["callbacks"] = {key: state for key, state in parcel["callbacks"].items() if key not in savers}
+    # The others hold a site's own files, scores and times.
+    alike = [each.state_key for each in trainer.callbacks if _decides_for_all(each)]  # type: ignore[attr-defined]
+    parcel["callbacks"] = {key: state for key, state in parcel["callbacks"].items() if key in alike}
     if section and "optimizers" in (record := parcel[SECTION]["nodes"][0]):
         parcel["optimizer_states"] = []
         parcel["state_dict"] = {
@@ -91,6 +92,11 @@ def for_these_sites(section: dict[str, Any], channel: SiteEnd, rule: Rule, is_ex
     records = [own if node == channel.rank else {"bytes_sent": 0} for node in range(channel.size)]
     changes = {"nodes": records, "identity": section["identity"] | identity}
     return section | changes | ({} if is_exact else {"graph_changed": True})
+
+
+def _decides_for_all(callback: Callback) -> bool:
+    is_lightnings = type(callback).state_dict.__module__.startswith(("lightning.", "pytorch_lightning."))
+    return is_lightnings and not is_instance(callback, ModelCheckpoint)
 
 
 def _own_record(section: Mapping[str, Any], node: int) -> dict[str, Any]:

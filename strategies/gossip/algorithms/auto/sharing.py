@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from rich.filesize import decimal
 
 from litflock.strategies.gossip.algorithms.auto.choice import SUMMED, Choice, Options
@@ -11,6 +12,7 @@ from litflock.strategies.gossip.algorithms.auto.decision import Decision
 from litflock.strategies.gossip.algorithms.base import Setup
 from litflock.strategies.gossip.algorithms.gradient_all_reduce import GradientAllReduce
 from litflock.strategies.gossip.graphs.sum_trees import SumTrees, all_links
+from litflock.strategies.gossip.graphs.topology import ROSTER
 
 #: By how much a batch of the usual size may outweigh the mean site's.
 _HEAVIEST_BATCH = 4
@@ -59,6 +61,10 @@ class SharedGradient(GradientAllReduce):
         if self.sums_along_graph:
             trees = SumTrees(all_links(graph))
             where, hops, most = f"along the {graph.name} of {nodes}", trees.hops, int(trees.copies_sent.max()) * size
+        elif graph.name == ROSTER:
+            # Those that listen have a link to every other. Each adds up a part, and sends its other parts away.
+            hubs = max(1, int((np.diff(graph.matrix(0).indptr) == nodes).sum())) if nodes > 2 else 1
+            where, hops, most = f"for the {nodes} sites", 2, (nodes + hubs - 2) * size // hubs
         return f"auto chose a shared gradient {where}, since {self._reason}. {self._costs(hops, most)}"
 
     def _costs(self, hops: int, most_bytes: int) -> str:

@@ -55,6 +55,7 @@ class Sums:
         self._around_backward = around_backward
         self.shares = shares
         self._nodes = nodes
+        self.replicas = nodes.channel.replicas
         self._meetings = Meetings(nodes.sums)
         #: Whether some node's graph depends on another's.
         self.are_joined = False
@@ -97,7 +98,7 @@ class Sums:
             found = dict(zip(inputs, torch.autograd.grad(outputs, inputs, seeds, **options), strict=True))
         layout = self._nodes.tensors.layout
         pooled = {
-            parameter: self.over_processes(gradient, (Stage.SUM, -1, start))
+            parameter: self.over_processes(gradient / self.replicas, (Stage.SUM, -1, start))
             for parameter, start in layout.starts.items()
             if (gradient := found.get(parameter)) is not None
         }
@@ -158,7 +159,9 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         ctx.sums.refuse_lone_backward()
-        return _Sum.apply(gradient, ctx.sums, ctx.topic), None, None
+        # A site's devices each have a loss of their own, and their gradients are averaged later.
+        devices = ctx.sums.replicas
+        return _Sum.apply(gradient / devices, ctx.sums, ctx.topic) * devices, None, None
 
 
 class _Split(torch.autograd.Function):

@@ -155,6 +155,9 @@ class Line:
     def allow(self, size: int) -> None:
         self.member.mail.limit = BASE_LIMIT_BYTES + size
 
+    def end_waits_if(self, is_told_to_end: Callable[[], bool]) -> None:
+        self.member.is_told_to_end = is_told_to_end
+
     def object_to(self, difference: str) -> None:
         self.member.object_to(difference)
 

@@ -48,6 +48,8 @@ class Member:
         #: Called in the thread at each tick, with the lock held, and once at the end without it.
         self.chores: list[Callable[[], None]] = []
         self.on_close: Callable[[], None] = lambda: None
+        #: Whether the process has been told to end. Lightning would look at that only after the step.
+        self.is_told_to_end: Callable[[], bool] = lambda: False
         self.is_closed = False
         #: Whether the process has stood still for so long that the others may have gone on without it.
         self.has_slept = False
@@ -133,6 +135,8 @@ class Member:
                     if is_done():
                         return
                     now, lack = time.monotonic(), self._lack()
+                    if (lack or self.mesh.own.waiting) and self.is_told_to_end():
+                        raise PeerError(f"{self.title} was told to end while it waited for the others.")
                     if lack is None:
                         started, short_since = started if short_since is None else now, None
                         self._watch_delay(now - started)

@@ -15,7 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from litflock.common.errors import UsageError
-from litflock.strategies.gossip.graphs.topology import Periodic, Topology
+from litflock.strategies.gossip.graphs.topology import ROSTER, Periodic, Topology
 from litflock.strategies.gossip.graphs.weights import metropolis_hastings
 from litflock.strategies.gossip.net.channel import Channel, Tag
 from litflock.strategies.gossip.net.living.checks import is_part_of_a_sum
@@ -89,7 +89,7 @@ class SiteEnd(LivingEnd):
     def stamp(self) -> list[Any] | None:
         return self._line.stamp() if self.is_admitted else None
 
-    def prepare(self, largest_message: int, is_training: bool = True) -> None:
+    def allow(self, largest_message: int) -> None:
         self._line.allow(largest_message)
 
     def finish_training(self) -> None:
@@ -137,12 +137,16 @@ def graph_of(seats: Mapping[str, bool]) -> Topology:
     """Two sites are linked if one of them listens."""
     listens = list(seats.values())
     edges = [(one, other) for one, other in nx.complete_graph(len(listens)).edges if listens[one] or listens[other]]
-    return Periodic("roster", [metropolis_hastings(edges, len(listens))])
+    return Periodic(ROSTER, [metropolis_hastings(edges, len(listens))])
 
 
 def roster_graph(options: SiteOptions) -> Topology:
     """As this site's folder has it. It also refuses a roster or a key that is of no use."""
     roster = Roster(options.roster, options.key)
+    if len(roster.cards) < 2:
+        raise UsageError(
+            f"The roster {roster.folder} has no valid card but this site's. Put the others' cards into it."
+        )
     if (options.min_nodes or 1) > len(roster.cards):
         raise UsageError(f"min_nodes is {options.min_nodes}, but the roster has only {len(roster.cards)} valid cards.")
     if options.listen and not roster.own.address:

@@ -13,7 +13,7 @@ _ERRORS = {kind.__name__: kind for kind in (LeftBehindError, PeerError, UsageErr
 #: These give nothing, and some are called where the other processes may be gone.
 _UNSHARED = {
     *("send", "welcome", "complain", "forget_graphs_before", "begin_run", "record", "allow", "object_to"),
-    *("waive_quorum", "settle", "close"),
+    *("waive_quorum", "end_waits_if", "settle", "close"),
 }
 
 

@@ -70,6 +70,7 @@ MISTAKES = {
     "is damaged": edited("oslo.key", "BEGIN PRIVATE KEY-----\n", "BEGIN PRIVATE KEY-----\nAAAA"),
     "expired on": expired_key,
     "lacks this site's own card": Path("roster/oslo.card").unlink,
+    "no valid card but this site's": Path("roster/Bodø.card").unlink,
     "belongs to another key": lambda: shutil.copy(write_site("oslo", "a:1", "new")[1], "roster"),
     "are different cards of Bodø": lambda: write_site("Bodø", None, "new")[1].rename("roster/second.card"),
     "is a key, and no card": lambda: shutil.copy("Bodø.key", "roster/Bodø.card"),

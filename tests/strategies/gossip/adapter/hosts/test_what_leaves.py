@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from marked_hosts import CONTROL, NUMBER, TEXT, Collector, Marked, marked
+from marker_forms import forms_in
 from own_hosts import trainer_at
 from ranks import run_ranks
 from torch.utils.data import DataLoader
@@ -23,12 +23,6 @@ from litflock.strategies.gossip.net.group.end import GroupEnd
 from litflock.strategies.gossip.net.sameness import all_hold
 
 ROOT = Path(__file__).parents[5]
-
-
-def forms_in(sent, number, text):
-    forms = {form: struct.pack(form, number) for form in ("<d", ">d")}
-    forms |= {"<f twice": 2 * struct.pack("<f", number), "digits": repr(number)[:9].encode(), "text": text.encode()}
-    return [name for name, form in forms.items() if form in sent]
 
 
 @pytest.mark.slow

@@ -137,6 +137,14 @@ def test_a_member_that_is_too_few_alone_waits_for_another_to_come_back():
         assert staying.result(SECONDS)[-2:] == ["b", "ab"]
 
 
+def test_a_member_that_waits_for_a_majority_can_be_told_to_end():
+    with Network("ab") as network:
+        network.kill("a")
+        network.lines["b"].end_waits_if(lambda: True)
+        with pytest.raises(PeerError, match="was told to end"):
+            network.each(sum_of, "b")
+
+
 def test_a_member_that_stalls_drops_itself():
     with Network("abc", timeout=0.3) as network:
         network.lines["a"].member.timeout = network.lines["b"].member.timeout = 0.5
