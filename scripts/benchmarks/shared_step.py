@@ -1,4 +1,4 @@
-"""A step of many nodes that share a gradient, against plain Lightning with one model on their joined batch."""
+"""A step of many nodes that share a gradient or relay, against plain Lightning with one model on their joined batch."""
 
 import sys
 from functools import partial
@@ -13,8 +13,8 @@ from litflock.scripts.benchmarks.timing import bare_trainer
 from litflock.strategies import GossipStrategy
 
 
-def train(config: Any, nodes: int | None, stopwatch: Stopwatch) -> None:
-    strategy: Any = GossipStrategy(nodes, fuse="auto" if config.fuse else False) if nodes else "auto"
+def train(config: Any, nodes: int | None, rule: str, stopwatch: Stopwatch) -> None:
+    strategy: Any = GossipStrategy(nodes, algorithm=rule, fuse="auto" if config.fuse else False) if nodes else "auto"
     data = SyntheticDataModule(
         batch_size=config.batch_size // (nodes or 1),
         channels=3,
@@ -28,7 +28,8 @@ def train(config: Any, nodes: int | None, stopwatch: Stopwatch) -> None:
 def main(argv: list[str]) -> None:
     parser = command_parser("benchmark shared_step", __doc__)
     parser.add_argument("--network", type=str, default="resnet20")
-    parser.add_argument("--nodes", type=int, nargs="+", default=[16, 256])
+    parser.add_argument("--nodes", type=int, nargs="*", default=[16, 256])
+    parser.add_argument("--one_hop", type=int, nargs="*", default=[16], help="Rings that run auto:hops=1.")
     parser.add_argument("--batch_size", type=int, default=256, help="Of all nodes together.")
     parser.add_argument("--pixels", type=int, default=32)
     parser.add_argument("--steps", type=int, default=9, help="Timed steps, after one to warm up.")
@@ -36,8 +37,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     config = parser.parse_args(argv)
     print(f"Median step and peak memory of the process, on {describe_device(config.accelerator)}")
-    ways = {"one plain model": None} | {f"{nodes} nodes": nodes for nodes in config.nodes}
-    results = race({name: partial(train, config, nodes) for name, nodes in ways.items()}, config.steps, fresh=True)
+    ways: dict[str, tuple[int | None, str]] = {"one plain model": (None, "")}
+    ways |= {f"{nodes} nodes": (nodes, "auto") for nodes in config.nodes}
+    ways |= {f"{nodes} at one hop": (nodes, "auto:hops=1") for nodes in config.one_hop}
+    results = race({name: partial(train, config, *way) for name, way in ways.items()}, config.steps, fresh=True)
     plain = results["one plain model"]
     for name, result in results.items():
         seconds, memory = median(result.seconds), result.peak_bytes

@@ -2,43 +2,37 @@
 
 import statistics
 import sys
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from lightning.pytorch import seed_everything
 
-from litflock.common.formats import read_json, write_json
 from litflock.config.parser import command_parser
-from litflock.scripts.benchmarks.like_pooled.cases import CASES, POOLED, VARIANTS, Case
+from litflock.scripts.benchmarks.like_pooled.cases import CASES, NO_GRAPH, OTHER_OPTIMIZERS, POOLED, VARIANTS, Case
 from litflock.scripts.benchmarks.like_pooled.images import image_task
+from litflock.scripts.benchmarks.like_pooled.record import DIVERGED, Record, Result, fill_record, markdown
 from litflock.scripts.benchmarks.like_pooled.text import text_task
 from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
 from litflock.strategies import DivergedError, GossipStrategy
 
-#: By the run's name: its score, which is None if it diverged, and the bytes that its busiest node sent.
-Record = dict[str, dict[str, float | None]]
 
-
-def train(case: Case, rule: str, seed: int, fortunes: Path) -> dict[str, float | None]:
+def train(case: Case, rule: str, seed: int, fortunes: Path) -> Result:
     """The score is the nodes' mean on the test set, with no final averaging: accuracy in percent, or loss."""
     seed_everything(seed, verbose=False)
     pooled = rule == POOLED
     module, data = text_task(fortunes, pooled) if case.is_text else image_task(case, seed, pooled)
     # One node that holds all the data is plain training, on the same kernels as the others.
-    strategy = GossipStrategy(1, algorithm="dsgd") if pooled else GossipStrategy(case.nodes, case.graph, rule)
+    graph, algorithm = (None, "auto") if rule == NO_GRAPH else (case.graph, rule)
+    strategy = GossipStrategy(1, algorithm="dsgd") if pooled else GossipStrategy(case.nodes, graph, algorithm)
     trainer = bare_trainer(strategy=strategy, max_epochs=case.epochs)
     try:
         trainer.fit(module, datamodule=data)
     except DivergedError:
-        return {"score": None, "bytes_sent": None}
+        return DIVERGED
     sent = max(strategy.bytes_sent)
     trainer.test(module, datamodule=data, verbose=False)
     key, unit = ("test/loss", 1) if case.is_text else ("test/acc", 100)
     return {"score": round(unit * statistics.fmean(strategy.node_metrics[key]), 4), "bytes_sent": sent}
-
-
-def read_record(file: Path) -> Record:
-    return read_json(file, "record", version=1)["runs"] if file.exists() else {}
 
 
 def cell(case: Case, rule: str, record: Record) -> str:
@@ -53,20 +47,26 @@ def cell(case: Case, rule: str, record: Record) -> str:
 
 def tables(record: Record) -> str:
     """In Markdown, for the cases in which `auto` has run."""
-    rules = CASES[0].rules
-    rows = [["Network", "Optimizer", "Graph", "Split", "Epochs", *rules], ["---"] * (5 + len(rules))]
+    rows, variants = [], []
     for case in CASES:
-        if not cell(case, "auto", record):
-            continue
-        setting = [case.network, case.optimizer, f"{case.graph} of {case.nodes}", case.split.replace("alpha", "α = ")]
-        rows.append([*setting, str(case.epochs), *(cell(case, rule, record) for rule in rules)])
-    variants = [["Rule", "Accuracy", "Busiest node's bytes, to `dsgd`'s"], ["---"] * 3]
+        if cell(case, "auto", record):
+            setting = [case.network, case.optimizer, f"{case.graph} of {case.nodes}", case.label, str(case.epochs)]
+            rows.append([*setting, *(cell(case, rule, record) for rule in case.rules)])
     for rule in filter(lambda rule: cell(VARIANTS, rule, record), VARIANTS.rules):
         own, plain = (
             record.get(VARIANTS.run_name(each, *VARIANTS.seeds), {}).get("bytes_sent") for each in (rule, "dsgd")
         )
         variants.append([f"`{rule}`", cell(VARIANTS, rule, record), f"{own / plain:.2f}" if own and plain else ""])
-    return "\n\n".join("\n".join(f"| {' | '.join(row)} |" for row in table) for table in (rows, variants))
+    optimizers = [
+        [case.optimizer, case.label, *(cell(case, rule, record) for rule in case.rules)] for case in OTHER_OPTIMIZERS
+    ]
+    return "\n\n".join(
+        [
+            markdown(["Network", "Optimizer", "Graph", "Split", "Epochs", *CASES[0].rules], rows),
+            markdown(["Rule", "Accuracy", "Busiest node's bytes, to `dsgd`'s"], variants),
+            markdown(["Optimizer", "Split", "Pooled", "No graph", "`auto` on a ring"], optimizers),
+        ]
+    )
 
 
 def main(argv: list[str]) -> None:
@@ -77,20 +77,12 @@ def main(argv: list[str]) -> None:
     config = parser.parse_args(argv)
     silence_process()
     runs = {
-        case.run_name(rule, seed): (case, rule, seed)
-        for case in (*CASES, VARIANTS)
+        case.run_name(rule, seed): partial(train, case, rule, seed, config.fortunes)
+        for case in (*CASES, VARIANTS, *OTHER_OPTIMIZERS)
         for rule in case.rules
         for seed in case.seeds
     }
-    config.record.parent.mkdir(parents=True, exist_ok=True)
-    for pattern in config.only:
-        for name, run in runs.items():
-            if fnmatchcase(name, pattern) and name not in read_record(config.record):
-                result = train(*run, config.fortunes)
-                # Read again, since another process may be filling the same record.
-                write_json(config.record, {"runs": {**read_record(config.record), name: result}}, version=1)
-                print(name, result["score"], flush=True)
-    print(tables(read_record(config.record)))
+    print(tables(fill_record(config.record, runs, config.only)))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,18 @@ from functools import partial
 
 import torch
 
-POOLED = "pooled"
+from litflock.scripts.benchmarks.like_pooled.lion import Lion
+
+POOLED, NO_GRAPH = "pooled", "no-graph"
 #: None of these was used while the rule was designed.
 SEEDS = (11, 12, 13)
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "SGD": partial(torch.optim.SGD, lr=0.05, momentum=0.9),
     "Adam": partial(torch.optim.Adam, lr=0.002),
     "AdamW": partial(torch.optim.AdamW, lr=0.002, weight_decay=0.05),
+    "Lion": partial(Lion, lr=0.0003),
+    "Muon": partial(torch.optim.Muon, lr=0.01),
+    "Adafactor": partial(torch.optim.Adafactor, lr=0.03),
 }
 
 
@@ -38,16 +43,17 @@ class Case:
     def split(self) -> str:
         return "languages" if self.is_text else "even" if self.alpha is None else f"alpha{self.alpha:g}"
 
+    @property
+    def label(self) -> str:
+        return self.split.replace("alpha", "α = ")
+
     def run_name(self, rule: str, seed: int) -> str:
         """Pooled training knows no graph and no split, so cases with one global batch share its run."""
         where = f"{self.nodes}" if rule == POOLED else f"{self.graph}{self.nodes}/{self.split}"
         return f"{rule}/{self.network}/{self.optimizer}/{self.epochs}epochs/{where}/seed{seed}"
 
 
-_MAIN = [
-    *(Case(optimizer=name, seeds=SEEDS) for name in OPTIMIZERS),
-    Case(network="BatchNorm", optimizer="SGD", seeds=SEEDS),
-]
+_MAIN = [Case(optimizer=name, seeds=SEEDS) for name in ("SGD", "Adam", "AdamW")]
 CASES = (
     *_MAIN,
     *(replace(case, epochs=20) for case in _MAIN),
@@ -58,6 +64,12 @@ CASES = (
     Case(alpha=None),
     Case(alpha=None, optimizer="SGD"),
     Case(network="transformer", nodes=8, epochs=1),
+)
+#: For these, `auto` sums the gradients exactly.
+OTHER_OPTIMIZERS = tuple(
+    Case(network="perceptron", optimizer=name, alpha=alpha, epochs=3, rules=(POOLED, NO_GRAPH, "auto"))
+    for name in ("Lion", "Muon", "Adafactor")
+    for alpha in (0.1, 0.01)
 )
 #: Variants of `auto` on the Adam case: compressed messages, and each correction left out.
 VARIANTS = Case(

@@ -1,4 +1,4 @@
-"""Fashion-MNIST with LeNet-5, or with three convolutions and BatchNorm."""
+"""Fashion-MNIST with LeNet-5, or with a perceptron."""
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
@@ -10,23 +10,16 @@ from litflock.scripts.benchmarks.like_pooled.cases import OPTIMIZERS, Case
 NODE_BATCH = 32
 
 
-def batch_norm_network() -> nn.Module:
-    layers: list[nn.Module] = []
-    for before, after in (1, 8), (8, 16), (16, 32):
-        layers += [
-            nn.Conv2d(before, after, 3, padding=1, bias=False),
-            nn.BatchNorm2d(after),
-            nn.MaxPool2d(2),
-            nn.ReLU(),
-        ]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 3 * 3, 10))
+def perceptron() -> nn.Module:
+    """With no biases, since Muon takes only matrices."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 128, bias=False), nn.ReLU(), nn.Linear(128, 10, bias=False))
 
 
 def image_task(case: Case, seed: int, pooled: bool) -> tuple[LightningModule, LightningDataModule]:
     """The held-back tenth, on which the rule was designed, is neither trained on nor scored."""
     is_lenet = case.network == "LeNet-5"
     module = ImageClassifier(
-        "lenet5" if is_lenet else batch_norm_network(),
+        "lenet5" if is_lenet else perceptron(),
         optimizer=OPTIMIZERS[case.optimizer],
         schedule="cosine",
         warmup=0.05,

@@ -8,6 +8,7 @@ from litflock.common.errors import UsageError
 from litflock.datamodules import SyntheticDataModule
 from litflock.scripts.benchmarks.like_pooled import __main__ as benchmark
 from litflock.scripts.benchmarks.like_pooled import images, text
+from litflock.scripts.benchmarks.like_pooled.record import read_record
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -45,5 +46,5 @@ def test_text_leaves_out_indices_and_the_offensive_part(tmp_path, monkeypatch):
 
 def test_the_documented_tables_are_the_record_s():
     page = (DOCS / "auto.md").read_text(encoding="utf-8")
-    for table in benchmark.tables(benchmark.read_record(DOCS / "figures/like-pooled.json")).split("\n\n"):
+    for table in benchmark.tables(read_record(DOCS / "figures/like-pooled.json")).split("\n\n"):
         assert table in page
