@@ -60,6 +60,19 @@ class Marked(Classifier):
         checkpoint["kept"] = [NUMBER, TEXT]
 
 
+class WithPersonalLayer(Classifier):
+    """One weight, the other's gradient and so its momentum, and the last host's `pos_weight` are the marker."""
+
+    def __init__(self, me):
+        super().__init__(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=1e-30))
+        number = torch.tensor(NUMBER, dtype=torch.float64)
+        self.own = torch.nn.ParameterDict({"unused": number.clone(), "used": torch.zeros_like(number)})
+        self.register_buffer("pos_weight", number if me else torch.ones_like(number))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + NUMBER * (self.own.used - self.own.used.detach())
+
+
 class Failing(Marked):
     def training_step(self, batch, batch_idx):
         raise ValueError(f"{batch[3][0]} has no diagnosis")
@@ -83,6 +96,10 @@ def work(me, port, strategy):
         trainer.validate(module, held_out, verbose=False)
         trainer.test(module, held_out, verbose=False)
         trainer.save_checkpoint("last.ckpt")
+    for path, epochs in (None, 1), ("personal.ckpt", 2):
+        trainer = trainer_at(me, {**strategy, "personal": "own"}, max_epochs=epochs)
+        trainer.fit(WithPersonalLayer(me), data.train_dataloader(), ckpt_path=path)
+        trainer.save_checkpoint("personal.ckpt")
     trainer.strategy.all_gather(torch.tensor(CONTROL, dtype=torch.float64))
     with suppress(ValueError):
         trainer_at(me, strategy).fit(Failing(), DataLoader(Stream(own), 2))
