@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +27,16 @@ from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
 
 SITE_BATCH, POOLED_STEPS, POOLED_LR, POINTS = 64, 400, 0.002, 20
 BUDGET, LATE, GENTLE = "auto:budget=0.02", "auto:budget=0.02,delay=1", "diloco:outer_lr=1,outer_momentum=0.5"
-#: Each contender's trials, with the best first. They were scored on seed 1 and a tenth of the training set.
+_RATES = (0.003, 0.002, 0.005, 0.001)
+#: The first trial races, and `--tune` runs them all. Each one's schedule spans about 35 s on the default links.
 TRIALS = {
-    "auto:budget=0.02": [Contender(BUDGET, steps, lr) for steps in (300, 400) for lr in (0.002, 0.004)],
-    "auto:budget=0.02,delay=1": [Contender(LATE, steps, lr) for steps in (300, 400) for lr in (0.002, 0.004)],
-    "auto": [Contender("auto", steps, lr) for steps in (300, 400) for lr in (0.002, 0.004)],
-    "DDP": [Contender("ddp", steps, lr) for steps in (300, 400) for lr in (0.002, 0.004)],
-    "DDP with PowerSGD": [Contender("powersgd", 400, lr, rank=rank) for rank in (8, 32) for lr in (0.002, 0.004)],
-    "fedavg": [Contender("fedavg", 300 * local, lr, local) for local in (2, 5) for lr in (0.002, 0.0005)],
-    "diloco": [Contender(rule, 300 * local, 0.001, local) for local in (2, 5) for rule in ("diloco", GENTLE)],
+    BUDGET: [Contender(BUDGET, 400, lr) for lr in _RATES],
+    LATE: [Contender(LATE, 400, lr) for lr in _RATES],
+    "auto": [Contender("auto", 100, lr) for lr in _RATES],
+    "DDP": [Contender("ddp", 100, lr) for lr in _RATES],
+    "DDP with PowerSGD": [Contender("powersgd", 120, lr, rank=rank) for lr in _RATES[:2] for rank in (16, 4)],
+    "fedavg": [Contender("fedavg", 80 * local, lr, local) for local in (5, 20) for lr in (0.001, 0.003)],
+    "diloco": [Contender(rule, 80 * local, 0.001, local) for local in (5, 20) for rule in (GENTLE, "diloco")],
 }
 
 
@@ -92,7 +93,9 @@ def race(config: Any) -> None:
     dist.init_process_group("gloo")
     task = Task(config.seed, config.tune)
     for name in config.only:
-        for index, contender in enumerate(TRIALS[name][: None if config.tune else 1]):
+        for index, trial in enumerate(TRIALS[name][: None if config.tune else 1]):
+            rounds = round(config.length * trial.steps / trial.local_steps)
+            contender = replace(trial, steps=rounds * trial.local_steps)
             module, meter = task.module(contender.lr), Snapshots(contender)
             fit(contender, module, task.sites, SITE_BATCH, meter)
             if dist.get_rank() == 0:
@@ -142,6 +145,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--only", nargs="*", choices=list(TRIALS), default=list(TRIALS), help="Those to run anew.")
     parser.add_argument("--mbps", type=float, default=100)
     parser.add_argument("--delay_ms", type=float, default=20, help="One way.")
+    parser.add_argument("--length", type=float, default=1, help="Make each contender's run so many times as long.")
     parser.add_argument("--seed", type=int, default=11)
     parser.add_argument("--tune", type=bool, default=False, help="Run all trials, and score held-out data.")
     config = parser.parse_args(argv)

@@ -38,8 +38,8 @@ class Meter(Callback):
         self.on_wire: list[int] = []
         self._counter = Path(f"/sys/class/net/{INTERFACE}/statistics/tx_bytes")
 
-    def on_train_start(self, *_: Any) -> None:
-        dist.barrier()
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        trainer.strategy.barrier()
         self._began, self._sent_before = time.perf_counter(), self._sent()
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -75,5 +75,5 @@ def fit(
     else:
         gossip = GossipStrategy(algorithm=contender.rule, local_steps=contender.local_steps, final_rounds=0)
         trainer = bare_trainer(strategy=gossip, callbacks=list(callbacks), **options)
-        trainer.fit(module, datamodule=NodeDataModule(sites, batch_size=batch, drop_last=True))
+        trainer.fit(module, datamodule=NodeDataModule(sites, batch_size=batch))
     return trainer.strategy
