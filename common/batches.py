@@ -10,7 +10,7 @@ from litflock.common.errors import UsageError
 
 @dataclass
 class NodeBatches:
-    """One batch per node held. Indexing and unpacking reach the first, the node that callbacks see."""
+    """One batch per node held. Indexing and unpacking reach the first."""
 
     batches: list[Any]
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -45,7 +46,7 @@ class SimulatedNodes(Nodes):
         self._guests: set[int] = set()
         self._has_guests = False
         #: The personal layers of a node that has not had a slot yet.
-        self._untrained: NodeState | None = None
+        self._untrained: dict[str, Tensor] = {}
         self.tensors.on_separation = self._follow_separation
         if self.tensors.layout.personal_parameters:
             self.separate("some layers are personal")
@@ -169,10 +170,9 @@ class SimulatedNodes(Nodes):
                 self._away[node] = self._remembered(states[node])
 
     def _untrained_state(self) -> NodeState:
-        if self._untrained is None:
-            personal = {name: self.tensors.stacks[name][-1] for name in self.tensors.layout.personal_model}
-            self._untrained = on_cpu({"personal": {"tensors": personal}} if personal else {})
-        return self._untrained
+        for name in self.tensors.layout.personal_model.keys() - self._untrained.keys():
+            self._untrained[name] = on_cpu(self.tensors.stacks[name][-1])
+        return {"personal": {"tensors": self._untrained}} if self._untrained else {}
 
     def _refuse_several_models(self) -> None:
         if not self.tensors.is_one_model:
