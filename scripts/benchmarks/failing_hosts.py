@@ -59,7 +59,7 @@ class Job:
         self._address = self.network[HOSTS if self.has_own_store else 0].address if self.network else "127.0.0.1"
         self.processes: dict[int, Any] = {}
         if self.has_own_store:
-            self._launch(HOSTS, lambda: serve_store(self._port))
+            self._launch(HOSTS, lambda: serve_store(self._address, self._port))
 
     def start(self, rank: int, mishap: Mishap | None = None, **changes: Any) -> None:
         """`changes` go to `train`, for a host that differs from the others."""

@@ -9,17 +9,20 @@ from litflock.config.parser import command_parser
 from litflock.scripts.benchmarks.sites import chaos, speed
 from litflock.scripts.benchmarks.sites.processes import preload
 
+_ROUNDS_IN_A_RUN = 10
+
 
 def run_chaos(folder: Path, seeds: range, silence: float) -> bool:
     tally, failed = Counter[str](), 0
-    for seed in seeds:
-        happened, faults = chaos.chaos_round(seed, folder / str(seed), silence)
-        print(f"round {seed}: {', '.join(happened)}: {'; '.join(faults) or 'fine'}", flush=True)
-        for log in sorted((folder / str(seed)).glob("*/log.txt")) if faults else ():
+    for first in range(0, len(seeds), _ROUNDS_IN_A_RUN):
+        place = folder / str(first)
+        happened, faults = chaos.chaos_run(seeds[first : first + _ROUNDS_IN_A_RUN], place, silence)
+        print(f"The run ends: {'; '.join(faults) or 'fine'}", flush=True)
+        for log in sorted(place.glob("*/log.txt")) if faults else ():
             print(f"--- {log.parent.name}\n{log.read_text()[-3000:]}")
         tally.update(happened)
         failed += bool(faults)
-    print(f"{failed} of {len(seeds)} rounds failed. " + ", ".join(f"{n} x {what}" for what, n in sorted(tally.items())))
+    print(f"{failed} runs failed, in {len(seeds)} rounds. " + ", ".join(f"{n} x {k}" for k, n in sorted(tally.items())))
     return not failed
 
 

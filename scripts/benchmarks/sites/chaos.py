@@ -5,7 +5,7 @@ import random
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from litflock.scripts.benchmarks.sites.processes import Sites
 
 NAMES = ("arendal", "bergen", "oslo", "stavanger", "tromso")
 FAULTS = ("one-way cut", "half-sent message", "split", "freeze", "kill")
-_PACE_SECONDS, _DEADLINE_SECONDS = 0.05, 120
+_PACE_SECONDS, _DEADLINE_SECONDS = 0.15, 120
 
 
 class _Hangs(Exception):
@@ -23,17 +23,23 @@ class _Hangs(Exception):
 
 
 def chaos_round(
-    seed: int, folder: Path, silence: float = 2.0, faults: int = 2, options: dict[str, Any] | None = None
+    seed: int, folder: Path, silence: float = 2.0, options: dict[str, Any] | None = None
 ) -> tuple[list[str], list[str]]:
-    """Returns what happened, and what went wrong.
+    return chaos_run([seed], folder, silence, options)
+
+
+def chaos_run(
+    seeds: Sequence[int], folder: Path, silence: float = 2.0, options: dict[str, Any] | None = None
+) -> tuple[list[str], list[str]]:
+    """One run with a round for each seed: two faults, after which all five must train together with equal weights.
+
+    Returns what happened, and what went wrong.
 
     Args:
         silence: The seconds after which a link counts as broken.
         options: The strategy's. The rule must keep all sites' weights equal.
     """
-    dice = random.Random(seed)
-    listeners = dice.sample(NAMES, dice.choice([1, 2, 3, 5]))
-    kinds = [FAULTS[(seed + index) % len(FAULTS)] if index != 1 else dice.choice(FAULTS) for index in range(faults)]
+    listeners, happened = random.Random(seeds[0]).sample(NAMES, (1, 2, 5, 3)[seeds[0] // len(seeds) % 4]), []
     with closing(Sites(folder, NAMES, listeners, relayed=True)) as sites:
 
         def start(name: str) -> None:
@@ -43,18 +49,22 @@ def chaos_round(
             for name in NAMES:
                 start(name)
             _await_all(sites)
-            for kind in kinds:
-                repair = _strike(kind, sites, dice, start)
-                # Some outages are short enough to go unnoticed, and the next fault may come before all are back.
-                time.sleep(dice.choice([0.2, 1.5, 1.5]) * silence)
-                repair()
-                time.sleep(dice.random() / 2)
-            _await_all(sites)
+            for seed in seeds:
+                dice = random.Random(seed)
+                for kind in (kinds := [FAULTS[seed % len(FAULTS)], dice.choice(FAULTS)]):
+                    happened.append(kind)
+                    repair = _strike(kind, sites, dice, start)
+                    # Some outages are short enough to go unnoticed, and the second may come before all are back.
+                    time.sleep(dice.choice([0.2, 1.5, 1.5]) * silence)
+                    repair()
+                    time.sleep(dice.random() / 2)
+                _await_all(sites)
+                print(f"round {seed} with {len(listeners)} listening: {', '.join(kinds)}: all are back", flush=True)
             (folder / dice.choice(NAMES) / "stop").touch()
             _until(lambda: all(each.exitcode is not None for each in sites.processes.values()))
         except _Hangs:
-            return kinds, ["a site hangs or has failed"]
-        return kinds, _faults_of(sites)
+            return happened, ["a site hangs or has failed, or the weights stay unequal"]
+        return happened, _faults_of(sites)
 
 
 def _strike(kind: str, sites: Sites, dice: random.Random, start: Callable[[str], None]) -> Callable[[], object]:
@@ -87,14 +97,15 @@ def _strike(kind: str, sites: Sites, dice: random.Random, start: Callable[[str],
 
 
 def _await_all(sites: Sites) -> None:
-    """Until all five have taken a few steps together."""
+    """Until all five have taken two steps together, with equal checksums."""
     since = time.monotonic()
 
     def are_together() -> bool:
         if any(each.exitcode is not None for each in sites.processes.values()):
             raise _Hangs
-        latest = [job.steps_of(sites.root / name)[-3:] for name in NAMES]
-        return all(len(steps) == 3 and all(s.time > since and s.present == 5 for s in steps) for steps in latest)
+        latest = [job.steps_of(sites.root / name)[-4:] for name in NAMES]
+        marks = [{(s.number, s.checksum) for s in steps if s.time > since and s.present == 5} for steps in latest]
+        return len(set.intersection(*marks)) >= 2
 
     _until(are_together)
 

@@ -84,9 +84,9 @@ class _Witness(Callback):
     def __init__(self, pace: float) -> None:
         self._pace = pace
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         present = str(trainer.progress_bar_metrics["sites"]).partition("/")[0]
         with Path("steps.txt").open("a") as stream:
-            print(trainer.global_step, time.monotonic(), checksum_of(module), present, file=stream)
+            print(trainer.global_step, time.monotonic(), checksum_of(pl_module), present, file=stream)
         trainer.should_stop |= Path("stop").exists()
         time.sleep(self._pace)

@@ -121,7 +121,7 @@ class _Meter(StepClock):
         super().__init__()
         self.readings: list[tuple[float, float]] = []
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         super().on_train_batch_end()
         self.readings.append((1e6 * trainer.progress_bar_metrics.get("MB_sent", 0), time.process_time()))
 

@@ -31,7 +31,7 @@ def on_its_own(run: Run) -> Iterator[None]:
     assert isinstance(run.channel, LivingEnd)
     was_fresh = run.nodes.has_fresh_average
     try:
-        with run.channel.alone():
+        with run.channel.on_its_own():
             yield
     finally:
         if not was_fresh:

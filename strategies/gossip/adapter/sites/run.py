@@ -27,7 +27,7 @@ class SiteRun(Run):
     def finish(self, whole_outcome: bool) -> None:
         """A site keeps its own weights and the average, and asks for no other's."""
         self.nodes.refresh_average()
-        with self.channel.alone():
+        with self.channel.on_its_own():
             super().finish(whole_outcome)
         self.outcome.is_whole = self.nodes.are_one_model
         if self.trainer.state.fn == "fit":

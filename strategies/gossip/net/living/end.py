@@ -112,7 +112,7 @@ class LivingEnd(Channel):
         return [self.names.index(name) for name in members.values()]
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def on_its_own(self) -> Iterator[None]:
         """Within the block, collectives involve no other process."""
         before, self._is_alone = self._is_alone, True
         try:
@@ -200,7 +200,7 @@ class LivingEnd(Channel):
         is_strict = tag == "exchange" and not self.allows_overflow
         if tag == "exchange" and checks.is_part_of_a_sum(value):
             self._refuse_divergence(not is_strict or value[1] is None or checks.is_finite(value[1]))
-            check = checks.part_like(*value, is_strict)
+            check = checks.part_like(value[0], value[1], is_strict)
         else:
             self._refuse_divergence(not (is_strict and checks.has_nan(value)))
             check = checks.value_like(value, is_strict)

@@ -74,8 +74,8 @@ def typed(kind: Any, value: Any) -> Any:
         return tuple(map(typed, arguments, value))
     if origin is dict and type(value) is dict:
         return {key: typed(arguments[1], each) for key, each in value.items()}
-    if is_dataclass(kind) and type(value) is dict and value.keys() == (hints := _fields_of(kind)).keys():
-        return kind(**{name: typed(hints[name], each) for name, each in value.items()})  # type: ignore[operator]
+    if (hints := _fields_of(kind)) and type(value) is dict and value.keys() == hints.keys():
+        return kind(**{name: typed(hints[name], each) for name, each in value.items()})
     raise MalformedMessageError(f"it has a {type(value).__name__} in the place of a {getattr(kind, '__name__', kind)}")
 
 
@@ -86,5 +86,7 @@ def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...]]:
 
 @cache
 def _fields_of(kind: Any) -> dict[str, Any]:
+    if not is_dataclass(kind):
+        return {}
     hints = get_type_hints(kind)
     return {each.name: hints[each.name] for each in fields(kind)}

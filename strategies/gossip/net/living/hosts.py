@@ -137,7 +137,7 @@ def exit_if_missed(error: BaseException) -> None:
         raise SystemExit(0) from None
 
 
-def serve_store(port: int) -> None:
+def serve_store(host: str, port: int) -> None:
     """Be where a job's hosts meet, and a vote that tells the halves of a split apart. Only a signal ends it."""
     from litflock.strategies.gossip.net.living.wire import Wire
 
@@ -145,7 +145,7 @@ def serve_store(port: int) -> None:
     member = Member(own, Quorum(nodes={}, least=1, least_to_start=1), LONGEST_SILENCE_SECONDS, 0)
     member.mail.limit = _ANY_SIZE
     member.chores.append(partial(_remember_who_missed_the_end, member, set()))
-    Wire(member.mesh, member.silence).listen(f"[::]:{port}")
+    Wire(member.mesh, member.silence).listen(_address(host, port))
     print(f"The store listens on port {port}.", flush=True)
     while True:
         signal.pause()

@@ -21,7 +21,7 @@ Bytes = NDArray[np.uint8]
 BASE_LIMIT_BYTES = 2**28
 _MAIL = "mail"
 #: The rest of the path, the sender, the chunks that the sender has got, and this chunk.
-_HEADER = tuple[list[str], str, list[int], tuple[int, Label, Any, int, int] | None]  # type: ignore[misc]
+_HEADER = tuple[list[str], str, list[int], tuple[int, Label, Any, int, int] | None]
 _SMALL_BYTES = 2**14
 
 

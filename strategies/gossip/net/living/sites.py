@@ -186,7 +186,7 @@ def open_line(roster: Roster, options: SiteOptions, admits: bool, timeout: float
     try:
         with member.changed:
             follow_roster()
-            member.chores += [_every(_ROSTER_SECONDS, lambda: roster.refresh() and follow_roster())]
+            member.chores += [_every(_ROSTER_SECONDS, lambda: follow_roster() if roster.refresh() else None)]
             member.chores += [_every(2 * _ROSTER_SECONDS, refuse_other_versions)]
         if address:
             wire.listen(options.listen or place_to_listen(address))

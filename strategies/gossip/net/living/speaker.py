@@ -34,7 +34,7 @@ class _SharedLine:
         return call if name in _UNSHARED else partial(self._shared, call)
 
     def _shared(self, call: Callable[..., Any], *args: Any) -> Any:
-        outcome = None
+        outcome: Any = None
         if self._inside.is_first:
             try:
                 outcome = None, call(*args)

@@ -138,7 +138,7 @@ class Wire:
         def read() -> None:
             try:
                 with suppress(rpc.RpcError, StopIteration):
-                    if met := self._meet(link, next(requests), card and card.name):
+                    if met := self._meet(link, next(requests), card.name if card else None):
                         self._read(link, requests, met[-1])
             finally:
                 link.close()
@@ -151,8 +151,8 @@ class Wire:
         self._mesh.sent["control"] += len(frame.header)
         return frame
 
-    def _meet(self, link: StreamLink, data: bytes, expected: str | None) -> tuple[Any, ...] | None:
-        """The other side's greeting, unless it is refused."""
+    def _meet(self, link: StreamLink, data: bytes, expected: str | None) -> tuple[Any, ...]:
+        """The other side's greeting, or nothing if it is refused."""
         who = expected or "a host"
         try:
             values = unpack(data)[0][1:]
@@ -172,10 +172,11 @@ class Wire:
         self.other_versions.discard(link.name)
         return hello
 
-    def _refuse(self, name: str, reason: str) -> None:
+    def _refuse(self, name: str, reason: str) -> tuple[()]:
         if self.problems.get(name) != reason:
             log.warning(f"There is no link to {name}, because {reason}.")
         self.problems[name] = reason
+        return ()
 
     def _read(self, link: StreamLink, frames: Iterator[bytes], seconds: float) -> None:
         mesh = self._mesh
