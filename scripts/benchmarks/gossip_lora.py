@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--batch_size", type=int, default=4, help="Per node.")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--steps", type=int, default=7, help="Timed steps, after one to warm up.")
-    parser.add_argument("--algorithm", type=str, default="auto")
+    parser.add_argument("--algorithm", type=str, default="auto:hops=1")
     parser.add_argument("--loop", type=bool, default=False, help="Also time gossip with fuse=False.")
     config = parser.parse_args(argv)
     print(f"Median step and peak memory of the process, on {torch.get_num_threads()} threads")

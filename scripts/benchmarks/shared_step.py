@@ -5,12 +5,29 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from lightning.pytorch import Callback, Trainer
+
 from litflock.config.parser import command_parser
 from litflock.datamodules import SyntheticDataModule
 from litflock.lit_models import ImageClassifier
-from litflock.scripts.benchmarks.race import StepLaps, Stopwatch, describe_device, race
+from litflock.scripts.benchmarks.race import Stopwatch, describe_device, race
 from litflock.scripts.benchmarks.timing import bare_trainer
 from litflock.strategies import GossipStrategy
+
+
+class _LapsWithLoading(Callback):
+    """Each node's batch is collated by itself, which is part of what many nodes cost."""
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self._stopwatch.start()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._stopwatch.stop()
+        if not trainer.is_last_batch:
+            self._stopwatch.start()
 
 
 def train(config: Any, nodes: int | None, rule: str, stopwatch: Stopwatch) -> None:
@@ -22,7 +39,8 @@ def train(config: Any, nodes: int | None, rule: str, stopwatch: Stopwatch) -> No
         train_size=config.batch_size * (config.steps + 1),
     )
     module = ImageClassifier(config.network, 10, image_size=config.pixels, lr=0.001, momentum=0.9)
-    bare_trainer(accelerator=config.accelerator, strategy=strategy, callbacks=[StepLaps(stopwatch)]).fit(module, data)
+    laps = _LapsWithLoading(stopwatch)
+    bare_trainer(accelerator=config.accelerator, strategy=strategy, callbacks=[laps]).fit(module, data)
 
 
 def main(argv: list[str]) -> None:
