@@ -130,8 +130,9 @@ def table(record: Record, protocol: str = "small", seeds: tuple[int, ...] = SEED
                 by_seed = ", ".join(cell({seed: score}, {}) for seed, score in pooled.items())
                 rows.append([setting.label, f"{alpha:g}", by_seed, *cells])
     head = ["Network", "α", "Pooled, by seed", *(heading for heading, _, _ in WAYS.values())]
-    head, *rows = zip(*(column for column in zip(head, *rows, strict=True) if any(column[1:]) or not rows), strict=True)
-    return markdown(head, rows)
+    filled = [column for column in zip(head, *rows, strict=True) if any(column[1:]) or not rows]
+    lines = list(zip(*filled, strict=True))
+    return markdown(lines[0], lines[1:])
 
 
 def main(argv: list[str]) -> None:
