@@ -69,6 +69,11 @@ class Rejoining:
         channel = self._channel
         if channel.is_admitted and _is_quiet_moment(self._run.trainer, batch_index):
             self._meeting = meeting = channel.meet_if_due(stops)
+            for name in meeting.joiners.values() if meeting else ():
+                if name in channel.standing.switched_to.values():
+                    # It is back before the graph has changed, so no attendance will show that it was away.
+                    nodes, step = channel.nodes_of([channel.names.index(name)]), self._run.position.steps
+                    self._run.outcome.absences.append({"nodes": nodes, "from_step": step, "to_step": step})
             for token, name in meeting.joiners.items() if meeting else ():
                 self._donors[token] = self._donor_of(name)
                 if self._donors[token] == channel.standing.token:
