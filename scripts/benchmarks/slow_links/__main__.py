@@ -48,7 +48,7 @@ class Snapshots(Meter):
         self._every = max(1, contender.steps // contender.local_steps // POINTS) * contender.local_steps
         self.states: dict[int, dict[str, Tensor]] = {}
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         super().on_train_batch_end()
         if trainer.is_global_zero and len(self.seconds) % self._every == 0:
             self.states[len(self.seconds) - 1] = copy.deepcopy(module.state_dict())
@@ -155,7 +155,7 @@ def main(argv: list[str]) -> None:
         return
     config.record.parent.mkdir(parents=True, exist_ok=True)
     if config.only:
-        run_module(__spec__.name, argv, SITES, delay_ms=config.delay_ms, mbps=config.mbps)
+        run_module(str(__package__), argv, SITES, delay_ms=config.delay_ms, mbps=config.mbps)
     runs = read_runs(config.record)
     if "pooled" not in runs:
         runs["pooled"] = Task(config.seed, config.tune).pooled_accuracy()

@@ -42,7 +42,7 @@ class Lion(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float = 5e-4) -> None:
         super().__init__(parameters, {"lr": lr})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and closure()
         for group in self.param_groups:
             for each in group["params"]:

@@ -86,7 +86,7 @@ class Code:
         plans = plans_for(levels, ages, self._tiles_of_parts, nodes, size, self._emphasis)
         # A node that has been given a copy of another's residual differs too.
         misplaced = int((step.links.nodes - step.state["owner"]).sum())
-        return plans, zlib.crc32(levels, (size + int(step.shared["code/steps"])) % 2**32) + misplaced
+        return plans, zlib.crc32(levels.data, (size + int(step.shared["code/steps"])) % 2**32) + misplaced
 
     def add(self, step: Step, part: range, gradients: Sequence[Tensor], shares: Tensor) -> None:
         """`gradients` are [k, size] for each parameter, and `shares` [k] is how much each node counts."""
