@@ -28,7 +28,7 @@ from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
 SITE_BATCH, POOLED_STEPS, POOLED_LR, POINTS = 64, 400, 0.002, 20
 BUDGET, LATE, GENTLE = "auto:budget=0.02", "auto:budget=0.02,delay=1", "diloco:outer_lr=1,outer_momentum=0.5"
 _RATES = (0.003, 0.002, 0.005, 0.001)
-#: The first trial races, and `--tune` runs them all. Each one's schedule spans about 35 s on the default links.
+#: The first trial races, and `--tune` runs them all.
 TRIALS = {
     BUDGET: [Contender(BUDGET, 400, lr) for lr in _RATES],
     LATE: [Contender(LATE, 400, lr) for lr in _RATES],

@@ -30,7 +30,6 @@ class Coding(Meter):
     def __init__(self) -> None:
         super().__init__()
         self.cpu: list[tuple[float, float]] = []
-        self.counted: list[int] = []
         self._inside = 0.0
 
     def timed(self, method: Callable[..., None]) -> Callable[..., None]:
@@ -46,8 +45,7 @@ class Coding(Meter):
             setattr(BudgetedGradient, name, self.timed(getattr(BudgetedGradient, name)))
         super().on_train_start(trainer)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self.counted.append(getattr(trainer.strategy, "bytes_by_tag", {}).get("exchange", 0))
+    def on_train_batch_end(self, *_: Any) -> None:
         super().on_train_batch_end()
         self.cpu.append((time.thread_time(), self._inside))
 
@@ -71,7 +69,7 @@ def measure(config: Any) -> None:
                 "median_coding": statistics.median((spent[:, 1] / spent[:, 0]).tolist()),
                 "counted": strategy.bytes_sent[0],
                 # The first weights go before the first step.
-                "on_wire": (meter.on_wire[-1] - meter.on_wire[0]) / (meter.counted[-1] - meter.counted[0]),
+                "on_wire": (meter.on_wire[-1] - meter.on_wire[0]) * contender.steps / (contender.steps - 1),
                 "plain": contender.steps * 2 * (SITES - 1) / SITES * sum(each.nbytes for each in module.parameters()),
             }
     if dist.get_rank() == 0:
@@ -103,7 +101,7 @@ def main(argv: list[str]) -> None:
         print(f"DDP's takes {ddp['seconds']:.2f} s, which is {ddp['seconds'] / ours['seconds']:.1f}x as long.")
     print(f"Coding takes {ours['coding']:.1%} of the CPU time, and {ours['median_coding']:.1%} of the median step's.")
     counted, on_wire = ours["counted"], ours["on_wire"]
-    print(f"{counted / ours['plain']:.3%} of the bytes are counted. The wire has seen {on_wire:.3f}x those.")
+    print(f"{counted / ours['plain']:.3%} of the bytes are counted. The wire has seen {on_wire / counted:.3f}x those.")
 
 
 if __name__ == "__main__":
