@@ -228,8 +228,9 @@ class ImageClassifier(PortableModule):
         per_loader = self.scores.compute()
         self.scores.reset()
         self.class_accuracy = per_loader[0]["class_accuracy"].tolist()
-        # Every process has the same value already. Its maximum is exact, where a mean would round.
-        log = partial(self.log, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
+        # Every process has the same value already, and its maximum is exact. But gossip's nodes each have their own.
+        is_node = getattr(self.trainer.strategy, "current_node", None) is not None
+        log = partial(self.log, sync_dist=True, reduce_fx="mean" if is_node else "max", add_dataloader_idx=False)
         for index, scores in enumerate(per_loader):
             suffix = f"/dataloader_idx_{index}" if len(per_loader) > 1 else ""
             for name in ("loss", "acc", "acc_top5"):

@@ -75,8 +75,9 @@ def train_on_one_process(package):
     found["our pieces alone"] = outcome(trainer)
     found["loaded"] = dict(LitLeNet.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).state_dict())
 
-    with pytest.raises(UsageError, match="LearningRateFinder does not work"):
-        fit(users_module(package), skewed, strategy=GossipStrategy(4), callbacks=[callbacks.LearningRateFinder()])
+    with pytest.raises(UsageError, match="StochasticWeightAveraging"):
+        averaging = [callbacks.StochasticWeightAveraging(0.1)]
+        fit(users_module(package), skewed, strategy=GossipStrategy(4, "ring", "dsgd"), callbacks=averaging)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import zip_longest
 
 import numpy as np
@@ -138,14 +139,18 @@ class GraphLinks(Links):
             # A sum in 16 bits would drift.
             total = values.sum(0, dtype=wide_dtype(values))
             if not self._channel.may_lose_processes:
-                return self.sums.add_up("exchange", total).div_(nodes).to(values.dtype)
+                return self._summed(total).div_(nodes).to(values.dtype)
             # A process may be lost on the way, so the count travels along.
-            total = self._channel.add_up("exchange", torch.cat([total, total.new_full([1], len(values))]))
+            total = self._summed(torch.cat([total, total.new_full([1], len(values))]))
             return (total[:-1] / total[-1]).to(values.dtype)
 
     def add_up(self, row: Tensor) -> Tensor:
         with self._events.communicating():
             self.count_sum(row.nbytes)
+            return self._summed(row)
+
+    def _summed(self, row: Tensor) -> Tensor:
+        with self._events.idle("exchange") if self._channel.size > 1 else nullcontext():
             return self.sums.add_up("exchange", row)
 
     def count_sum(self, size: int) -> None:

@@ -53,7 +53,7 @@ def test_a_rate_that_swings_without_the_brake_trains_as_pooled(optimizer, graph)
     target = pooled_loss(fit_pooled(model(0.2), data, BATCH), data)
     braked, free = (
         node_losses(fit(model(0.2, optimizer), data, rule, BATCH, {"graph": graph}), module, data).max()
-        for rule in ("auto", "auto:brake=false")
+        for rule in ("auto:rule=relay", "auto:rule=relay,brake=false")
     )
     assert braked < 1.002 * target and free > 1.02 * target
 
