@@ -39,4 +39,6 @@ def test_it_trains_as_a_plain_model_would_counts_its_bytes_and_never_imports_the
         assert_close(states, plain.states)
         assert sent["exchange"] == of_rule[rank] == 6 * 2 * model_bytes
         # The average is made for each of two validations, and all get each other's weights at the end.
-        assert sent["average"] > 2 * model_bytes and sent["outcome"] > 2 * model_bytes and sent["logs"]
+        # Hosts that may fail send those once, to the one that passes them on.
+        receivers = 2 if on_failure == "stop" else 1
+        assert sent["average"] > 2 * model_bytes and sent["outcome"] > receivers * model_bytes and sent["logs"]

@@ -137,7 +137,7 @@ def test_steps_that_fuse(step):
     trainer = gossip(module_with(step))
     assert trainer.strategy.fused
     assert_close(node_states(trainer), PlainGossip(module_with(step)).run().states)
-    assert trainer.callback_metrics.get("before_epoch", 3) == 3
+    assert trainer.callback_metrics.get("before_epoch", 15) == 15, "three steps of five nodes"
 
 
 @pytest.mark.parametrize(
