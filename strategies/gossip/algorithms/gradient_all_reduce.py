@@ -91,8 +91,7 @@ class GradientAllReduce(Algorithm):
             weights = weights.sum(0, keepdim=True)
         is_weighted = self._site_weights or stands_for_all
         sums = [(rows * weights if is_weighted else rows).sum(0, dtype=weights.dtype) for rows in tables]
-        message = torch.cat([*sums, weights.sum(0)]).unsqueeze(0)
-        *means, weight = step.links.average(message).split([*map(len, sums), 1])
+        *means, weight = step.links.add_up(torch.cat([*sums, weights.sum(0)])).split([*map(len, sums), 1])
         return [each.div_(weight) for each in means]
 
     def _mean_of_own(self, step: Step, weight: Tensor, rows: list[Tensor]) -> list[Tensor]:
