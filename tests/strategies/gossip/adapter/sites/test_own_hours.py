@@ -47,9 +47,9 @@ class Run(Sites):
         for name in names:
             self.processes[name].join()
 
-    def says(self, name, text):
-        until(lambda: text in self.log_of(name) or not self.processes[name].is_alive())
-        assert text in self.log_of(name), self.log_of(name)
+    def says(self, name, *one_of):
+        until(lambda: any(text in self.log_of(name) for text in one_of) or not self.processes[name].is_alive())
+        assert any(text in self.log_of(name) for text in one_of), self.log_of(name)
 
     def finish(self, *names):
         (self.root / names[0] / "stop").touch()
@@ -84,7 +84,8 @@ def test_sites_start_late_return_are_added_and_removed_and_then_all_resume_from_
         run.train_together("oslo", "bergen", "tromso", "alta")
         run.remove("tromso")
         run.train_together("oslo", "bergen", "alta", steps=20)
-        run.says("tromso", "Site tromso waits, because")
+        # It hears the verdict, unless its links close first.
+        run.says("tromso", "Site tromso waits, because", "Site tromso is left out of the run, because the roster")
         assert "tromso is not in the roster any more" in run.log_of("oslo") or "lacks the card" in run.log_of("oslo")
         shut_out = run.steps("tromso")[-1].number
 
