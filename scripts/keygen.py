@@ -1,7 +1,7 @@
 """`litflock keygen`."""
 
 from litflock.config.parser import read_config
-from litflock.launching.sites import KeygenConfig, keygen
+from litflock.runs.keys_and_pings import KeygenConfig, keygen
 
 
 def main(argv: list[str]) -> None:

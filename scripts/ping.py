@@ -1,7 +1,7 @@
 """`litflock ping`."""
 
 from litflock.config.parser import read_config
-from litflock.launching.sites import PingConfig, ping
+from litflock.runs.keys_and_pings import PingConfig, ping
 
 
 def main(argv: list[str]) -> None:
