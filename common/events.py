@@ -21,18 +21,24 @@ class StrategyListener:
 
 
 class StrategyEvents:
-    """The `events` attribute of litflock's strategies. Idle gaps lie inside communication; neither nests in itself."""
+    """The `events` attribute of litflock's strategies. Idle gaps lie inside communication. Listeners see no nesting."""
 
     def __init__(self) -> None:
         self.listeners: list[StrategyListener] = []
+        self._is_communicating = False
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
+        if self._is_communicating:
+            yield
+            return
         for listener in self.listeners:
             listener.on_communication_start()
+        self._is_communicating = True
         try:
             yield
         finally:
+            self._is_communicating = False
             for listener in self.listeners:
                 listener.on_communication_end()
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from itertools import zip_longest
 
 import numpy as np
@@ -21,8 +20,9 @@ from litflock.strategies.gossip.net.delays import Delays
 from litflock.strategies.gossip.net.routes import Route
 from litflock.strategies.gossip.net.server_sums import add_up_coded, add_up_in_slices, weighted_sum
 from litflock.strategies.gossip.net.slices import Slices
+from litflock.strategies.gossip.net.sums import AnnouncedSums, Sums
 from litflock.strategies.gossip.net.traffic import Traffic
-from litflock.strategies.gossip.net.tree_sums import Sums, TreeSums
+from litflock.strategies.gossip.net.tree_sums import TreeSums
 
 
 class GraphLinks(Links):
@@ -57,8 +57,9 @@ class GraphLinks(Links):
         self._sum_trees = None if sums_along is None else SumTrees(all_links(topology))
         #: For a rule's sums over all processes. An end that may lose some finds its own routes.
         self.sums: Sums = channel
-        if sums_along is not None and channel.size > 1 and not channel.may_lose_processes:
-            self.sums = TreeSums(channel, sums_along)
+        if channel.size > 1:
+            keeps_to_links = sums_along is not None and not channel.may_lose_processes
+            self.sums = AnnouncedSums(TreeSums(channel, sums_along) if keeps_to_links else channel, events)
         #: By the round within the period: the route, and the most links that leave or reach one node.
         self._routes: dict[int, tuple[Route, int]] = {}
         #: How many messages have had each tag in the round `_tagged_round`.
@@ -139,18 +140,14 @@ class GraphLinks(Links):
             # A sum in 16 bits would drift.
             total = values.sum(0, dtype=wide_dtype(values))
             if not self._channel.may_lose_processes:
-                return self._summed(total).div_(nodes).to(values.dtype)
+                return self.sums.add_up("exchange", total).div_(nodes).to(values.dtype)
             # A process may be lost on the way, so the count travels along.
-            total = self._summed(torch.cat([total, total.new_full([1], len(values))]))
+            total = self.sums.add_up("exchange", torch.cat([total, total.new_full([1], len(values))]))
             return (total[:-1] / total[-1]).to(values.dtype)
 
     def add_up(self, row: Tensor) -> Tensor:
         with self._events.communicating():
             self.count_sum(row.nbytes)
-            return self._summed(row)
-
-    def _summed(self, row: Tensor) -> Tensor:
-        with self._events.idle("exchange") if self._channel.size > 1 else nullcontext():
             return self.sums.add_up("exchange", row)
 
     def count_sum(self, size: int) -> None:

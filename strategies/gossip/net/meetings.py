@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from litflock.strategies.gossip.net.tree_sums import Sums
+from litflock.strategies.gossip.net.sums import Sums
 
 #: What a process is waiting for. The least topic is served first, among the processes that name it.
 Topic = tuple[int, ...]

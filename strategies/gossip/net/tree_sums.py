@@ -1,6 +1,6 @@
 """A shared gradient's sums on a named graph. Two processes talk only if it links their nodes."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +10,6 @@ from torch import Tensor
 from litflock.common.messages import decode, encode
 from litflock.strategies.gossip.graphs.sum_trees import SumTrees
 from litflock.strategies.gossip.net.channel import Channel, Tag
-
-
-class Sums(Protocol):
-    """The calls of `Channel` that a shared step makes."""
-
-    def add_up(self, tag: Tag, tensor: Tensor) -> Tensor:
-        """Sum over the processes, in place, so that all round alike."""
-
-    def all_gather(self, tag: Tag, value: Any) -> list[Any]:
-        """The processes' values, in the order of their ranks."""
 
 
 class TreeSums:

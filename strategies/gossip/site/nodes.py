@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from litflock.strategies.gossip.errors import UnsupportedError
 from litflock.strategies.gossip.net.channel import Channel
-from litflock.strategies.gossip.net.tree_sums import Sums
+from litflock.strategies.gossip.net.sums import Sums
 from litflock.strategies.gossip.site import averaging
 from litflock.strategies.gossip.site.checks import DeviceChecks
 from litflock.strategies.gossip.site.columns import Columns
