@@ -286,24 +286,28 @@ class GossipStrategy(SearchingStrategy):
             return self.outcome.state_dict_of(node, self._module)
         run = self._latest_run()
         own = [node] if node in run.channel.held else []
-        state = run.map(lambda module: {k: v.to("cpu", copy=True) for k, v in module.state_dict().items()}, own)
         at_home = () if self._personal.is_one_machine else run.nodes.tensors.layout.personal_aliases
-        sent = [{name: tensor for name, tensor in each.items() if name not in at_home} for each in state]
-        if not (found := [*state, *(each for part in run.channel.all_gather("user", sent) for each in part)]):
+        with run.breaks.taken("node_state_dict"):
+            state = run.map(lambda module: {k: v.to("cpu", copy=True) for k, v in module.state_dict().items()}, own)
+            sent = [{name: tensor for name, tensor in each.items() if name not in at_home} for each in state]
+            found = [*state, *(each for part in run.channel.all_gather("user", sent) for each in part)]
+        if not found:
             raise PeerError(f"Node {node} has no weights to give, because its host is away.")
         return found[0]
 
     def map_nodes(self, function: Callable[[LightningModule], Any]) -> list[Any]:
         """`function(module)` as each of the N nodes, with its weights and attributes. Every rank must call it."""
         run = self._latest_run()
-        return run.channel.by_node("user", run.map(function, run.channel.held))
+        with run.breaks.taken("map_nodes"):
+            return run.channel.by_node("user", run.map(function, run.channel.held))
 
     def map_average(self, function: Callable[[LightningModule], Any]) -> Any:
         """`function(module)` as the average model. Every rank must call it."""
         run = self._latest_run()
-        if run.is_attached:
-            run.nodes.refresh_average()
-        return run.map(function, [AVERAGE_NODE])[0]
+        with run.breaks.taken("map_average"):
+            if run.is_attached:
+                run.nodes.refresh_average()
+            return run.map(function, [AVERAGE_NODE])[0]
 
     # Set-up
 

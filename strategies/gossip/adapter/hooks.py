@@ -47,6 +47,9 @@ def install_hooks(run: Run, fit: Fit | None, stack: ExitStack) -> None:
     module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
     for owner in (module, *callbacks):
         stack.enter_context(replaced(owner, "log", run.logs.log))
+    stack.enter_context(
+        replaced(trainer, "save_checkpoint", functools.partial(run.breaks.save_checkpoint, trainer.save_checkpoint))
+    )
     metrics = [each for each in module.modules() if isinstance(each, Metric)]
     run.logs.consensus.take_over_syncing(metrics, may_pool=not is_private(trainer), stack=stack)
     keep_copies_plain(module, (module, *metrics, *sparse_layers(module), *callbacks), stack)
@@ -190,7 +193,8 @@ def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
             if len(slots) > 1:
                 nodes.refuse_restructuring()
 
-        nodes.each(turn, name, slots=slots, with_grads=steps_by_hand)
+        with run.breaks.allowed():
+            nodes.each(turn, name, slots=slots, with_grads=steps_by_hand)
         return None
 
     def with_batches(slots: range, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -210,7 +214,8 @@ def _per_node(run: Run, name: str, hook: Hook, first_argument: int) -> Hook:
             return lender.lend(slot, functools.partial(call, slot)) if lender else call(slot, batches[slot])
 
         present = [slot for slot in slots if batches[slot] is not None or not evaluates or batch is None]
-        results = nodes.each(turn, name, slots=present, moment=args[at + 1 :], with_grads=steps_by_hand)
+        with run.breaks.allowed():
+            results = nodes.each(turn, name, slots=present, moment=args[at + 1 :], with_grads=steps_by_hand)
         if lender:
             run.edited_batch = lender.by_slot(len(slots))
         return _END_EPOCH if name == "on_train_batch_start" and _END_EPOCH in results else None

@@ -126,9 +126,7 @@ class NodeLogs:
     def publish_epoch(self, by_node: Values | None = None) -> None:
         """Publish what has been logged for the epoch and not yet published. Every process must call it."""
         trainer, book = self._trainer, self._book
-        if trainer.sanity_checking:
-            return
-        if not trainer.training:
+        if not (trainer.training or trainer.sanity_checking):
             self.consensus.end_batches()
         values = {**book.epoch_values(), **(self._computed if trainer.training else {})}
         for key, row in self._compute_metrics(book, self._slots).items():
@@ -136,6 +134,10 @@ class NodeLogs:
         values.update(by_node or {})
         values = {key: row for key, row in values.items() if key not in self._published}
         self._published.update(values)
+        if trainer.sanity_checking:
+            # Hooks may read these before Lightning forgets them. Not every process need run the check.
+            self._show(values, "epoch", all_nodes=False)
+            return
         if not trainer.training:
             own = {key: row[AVERAGE_NODE] for key, row in values.items() if AVERAGE_NODE in row}
             for key, value in self.consensus.pooled(own, self._batch_weights).items():

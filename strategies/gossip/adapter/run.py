@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from litflock.common.batches import NodeBatches
 from litflock.common.lightning import overrides
 from litflock.strategies.gossip.adapter import internals, upload
+from litflock.strategies.gossip.adapter.breaks import Breaks
 from litflock.strategies.gossip.adapter.loaders import Readers
 from litflock.strategies.gossip.adapter.loaders.evaluation import SiteBatches
 from litflock.strategies.gossip.adapter.logs import NodeLogs
@@ -46,6 +47,7 @@ class Run:
         self.options = options
         self.outcome = outcome
         self.nodes = _nodes_for(readers)
+        self.breaks = Breaks(self.nodes)
         self._before_transfer = internals.defer_before_transfer(trainer, stack, self.is_per_node)
         self._guests = ExitStack()
         per_node = options.process.log_per_node

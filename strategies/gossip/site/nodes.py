@@ -41,6 +41,7 @@ class Nodes(NodeStore):
         self.on_new_layout: list[Callable[[], None]] = []
         #: The slot whose turn it is.
         self.active: int | None = None
+        self._turn_has_grads = False
         self._average_is_fresh = True
         #: Whether a change to the weights between turns is a mistake. Otherwise it is meant for all nodes.
         self.guards_edits = False
@@ -177,6 +178,7 @@ class Nodes(NodeStore):
         self.optimizers.show(slot)
         self.personal_gradients.show(slot)
         self.active = slot
+        self._turn_has_grads = with_grads
 
     def seed(self, slot: int, purpose: str, moment: object = None) -> None:
         position = self.position
@@ -225,15 +227,19 @@ class Nodes(NodeStore):
         self.each_model(lambda _: step() if step else optimizer.step(**kwargs), "optimizer_step")
 
     @contextmanager
-    def step_paused(self) -> Iterator[None]:
-        """Within the step of this process's only model, let the nodes take turns at the weights that it has now."""
+    def turn_paused(self) -> Iterator[None]:
+        """Inside, the module rests with what the turn has done so far, and the nodes may take other turns."""
+        slot, with_grads, had_fresh_average = self.active, self._turn_has_grads, self._average_is_fresh
+        assert slot is not None
         self.active = None
         self._rest()
         self.attributes.mark_unchanged()
         self.accept_weights()
         yield
         self.attributes.spread_changes()
-        self.begin_turn(0, with_grads=True)
+        if not had_fresh_average:
+            self.invalidate_average()
+        self.begin_turn(slot, with_grads)
 
     def change_layout(self, trained: Iterable[Tensor], more_personal: Iterable[str] = ()) -> None:
         """Between turns, take the module as it is now, and exchange these parameters from now on.

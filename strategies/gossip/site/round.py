@@ -85,7 +85,9 @@ class Round:
         nodes = self._nodes
         nodes.invalidate_average()
         nodes.refuse_edits()
-        self.is_mid_step = True
+        # One model stays whole until it moves, and an interrupted batch is simply read again.
+        is_whole = nodes.are_one_model and not (self._learner.is_manual or nodes.need_own_gradients)
+        self.is_mid_step |= not is_whole
         self.passes += 1
         if self._learner.clears_gradients():
             # There are some only if the module has left a step out, or its optimizer evaluates the loss again.
@@ -205,7 +207,7 @@ class Round:
             if nodes.active not in answered:
                 answered.add(nodes.active)
                 return loss.clone()
-            with nodes.step_paused():
+            with nodes.turn_paused():
                 compute_again()
                 self._prepare_gradients(optimizer)
                 return self._pooled_loss()
@@ -248,6 +250,7 @@ class Round:
     @torch.no_grad()
     def _step_and_exchange(self, local_step: Callable[[], Any], **more: Any) -> None:
         rule = self._rule
+        self.is_mid_step = True
 
         def checked_step() -> None:
             local_step()
@@ -313,6 +316,8 @@ class Round:
         losses = self._learner.losses()
 
         def refuse() -> None:
+            # BatchNorm's statistics may have taken the value in.
+            self.is_mid_step = True
             slots = [slot for slot, is_finite in enumerate(finite.tolist()) if not is_finite]
             if len(finite) < len(numbers) - 1:
                 # One row stands for all, so the losses must tell whose data is at fault.
