@@ -138,6 +138,7 @@ class _EvaluationEvents(PortableCallback):
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run.logs.loader = None
+        self._run.logs.publish_evaluation_steps()
         self._run.logs.publish_epoch()
 
     on_test_start = on_validation_start

@@ -159,10 +159,13 @@ class NodeLogs:
         self._published.clear()
         if self._trainer.training:
             self._nodes.logbook, self._computed, self._epoch_results = Logbook(), {}, {}
-            return
-        book, self._evaluation = self._evaluation, Logbook(keeps_batches=True)
-        loaders, self._loader_of_batch = self._loader_of_batch, []
-        self._batch_weights.clear()
+        else:
+            self._evaluation, self._loader_of_batch = Logbook(keeps_batches=True), []
+            self._batch_weights.clear()
+
+    def publish_evaluation_steps(self) -> None:
+        """They wait for the last batch, since the processes may read unequal numbers. Every process must call it."""
+        book, loaders = self._evaluation, self._loader_of_batch
         if self._trainer.sanity_checking:
             return
         book.read()

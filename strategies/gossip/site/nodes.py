@@ -1,7 +1,7 @@
 """Turn by turn, make the one module be each node that this process holds."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -225,6 +225,10 @@ class Nodes(NodeStore):
         """Each model takes `step`, which by default is the optimizer's own with no closure."""
         self.accept_weights()
         self.each_model(lambda _: step() if step else optimizer.step(**kwargs), "optimizer_step")
+
+    def step_paused(self) -> AbstractContextManager[None]:
+        """Within the step of this process's only model, let the nodes take turns at the weights that it has now."""
+        return self.turn_paused()
 
     @contextmanager
     def turn_paused(self) -> Iterator[None]:

@@ -207,7 +207,7 @@ class Round:
             if nodes.active not in answered:
                 answered.add(nodes.active)
                 return loss.clone()
-            with nodes.turn_paused():
+            with nodes.step_paused():
                 compute_again()
                 self._prepare_gradients(optimizer)
                 return self._pooled_loss()

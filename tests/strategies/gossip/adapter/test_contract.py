@@ -1,6 +1,8 @@
 """With no graph, hooks, callbacks and optimizers give what they give in plain Lightning on the joined batches."""
 
 import copy
+import csv
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -284,3 +286,18 @@ def test_the_search_for_a_batch_size_is_followed_by_a_run_at_that_size():
 def test_what_needs_one_model_is_refused_under_gossip_with_what_to_use(habit, optimizer):
     with pytest.raises(UsageError, match=r"needs one model.*Name no rule and no graph, or use"):
         gossip(Drawn(habit, optimizer=optimizer))
+
+
+def test_a_logger_gets_an_evaluations_rows_in_lightnings_order():
+    class Stepwise(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx), on_step=True, on_epoch=True)
+
+    def rows(strategy):
+        logger = L.pytorch.loggers.CSVLogger(".")
+        trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=1, **{**QUIET, "logger": logger})
+        trainer.validate(Stepwise(), joined_loader(skewed_sites()), verbose=False)
+        with Path(logger.log_dir, "metrics.csv").open() as file:
+            return [(row["step"], row["index_step"], row["index_epoch"]) for row in csv.DictReader(file)]
+
+    assert rows(GossipStrategy(nodes=2)) == rows("auto")
