@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -156,17 +157,16 @@ class Fit:
         return {**run.outputs[0], "loss": torch.stack(losses).mean() * run.trainer.accumulate_grad_batches}
 
     def _compute(self, steps: NodeSteps) -> list[Any]:
-        run = self.run
-        if self._reference.is_needed(steps):
-            outputs = self.round.compute(lambda point: self._reference.run(steps, point, self._overlap.run))
-            run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
-        elif (lockstep := self._lockstep) is not None and lockstep.is_needed(steps):
+        run, lockstep = self.run, self._lockstep
+        uses_reference = self._reference.is_needed(steps)
+        if not uses_reference and lockstep is not None and lockstep.is_needed(steps):
             has_loss_scales = getattr(run.trainer.precision_plugin, "scaler", None) is not None
             outputs = self.round.compute(lambda _: lockstep.run(steps, has_loss_scales))
             run.outcome.fused, self.why_not_fused = lockstep.has_joined, lockstep.why_not_joined
-        else:
-            outputs = self.round.compute(lambda point: self._overlap.run(steps, point))
-            run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
+            return outputs
+        run_steps = partial(self._reference.run, run_steps=self._overlap.run) if uses_reference else self._overlap.run
+        outputs = self.round.compute(partial(run_steps, steps))
+        run.outcome.fused, self.why_not_fused = steps.name in run.steps.used, run.steps.reasons.get(steps.name)
         return outputs
 
     def end_training(self) -> None:

@@ -17,7 +17,7 @@ from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.links import Links
 from litflock.strategies.gossip.algorithms.local import Clipping, NormLayer, ParameterGroups, WeightMatrix
 from litflock.strategies.gossip.algorithms.local import LocalOptimizer as LocalOptimizer
-from litflock.strategies.gossip.graphs.topology import Topology
+from litflock.strategies.gossip.graphs.topology import Topology, without_drop_out
 
 #: Sizes closer than this, as those of an even split, count as equal.
 _EQUAL_SIZES = 1.01
@@ -83,11 +83,6 @@ class Setup:
     def is_reliable(self) -> bool:
         """Whether every message arrives, and in its own round."""
         return not self.has_faults and self.topology.period is not None
-
-
-def without_drop_out(graph: Topology) -> Topology:
-    """The graph whose links drop out, or `graph` itself if none do."""
-    return getattr(graph, "base", graph)
 
 
 @dataclass(kw_only=True)

@@ -84,25 +84,20 @@ class GradientAllReduce(Algorithm):
         if self._own_weights is None:
             weights = torch.tensor(self._site_weights or [1.0] * self._nodes, dtype=wide_dtype(step.x))
             self._own_weights = weights.to(step.x.device)[step.links.nodes].unsqueeze(1)
-        weights = self._own_weights
-        if len(weights) == 1:
-            return self._mean_of_own(step, weights[0], [rows[0] for rows in tables])
-        if stands_for_all := len(tables[0]) < len(weights):
+        weights, sizes = self._own_weights, [*(rows.shape[1] for rows in tables), 1]
+        if len(tables[0]) == 1:
+            # The row may stand for all nodes held.
             weights = weights.sum(0, keepdim=True)
-        is_weighted = self._site_weights or stands_for_all
-        sums = [(rows * weights if is_weighted else rows).sum(0, dtype=weights.dtype) for rows in tables]
-        *means, weight = step.links.add_up(torch.cat([*sums, weights.sum(0)])).split([*map(len, sums), 1])
-        return [each.div_(weight) for each in means]
-
-    def _mean_of_own(self, step: Step, weight: Tensor, rows: list[Tensor]) -> list[Tensor]:
-        """A real site keeps its message from step to step, since fresh memory of a model's size is slow to get."""
-        sizes = [*map(len, rows), 1]
+        # It is kept from step to step, since fresh memory of a model's size is slow to get.
         if self._message is None or len(self._message) != sum(sizes):
-            self._message = weight.new_empty(sum(sizes))
+            self._message = weights.new_empty(sum(sizes))
         *parts, total = self._message.split(sizes)
-        for part, row in zip(parts, rows, strict=True):
-            torch.mul(row, weight, out=part)
-        total.copy_(weight)
+        for part, rows in zip(parts, tables, strict=True):
+            if len(rows) == 1:
+                torch.mul(rows[0], weights[0], out=part)
+            else:
+                torch.sum(rows * weights if self._site_weights else rows, 0, dtype=part.dtype, out=part)
+        torch.sum(weights, 0, out=total)
         step.links.add_up(self._message)
         return [part.div_(total) for part in parts]
 

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, Suits, without_drop_out
+from litflock.strategies.gossip.algorithms.base import Algorithm, Setup, Step, Suits
 from litflock.strategies.gossip.algorithms.compression import Rounded, WithExactTail, as_bytes, build_codec, from_bytes
 from litflock.strategies.gossip.algorithms.precision import wide_dtype, widened
 from litflock.strategies.gossip.algorithms.tree_sums import onward_messages, sum_by_node
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
+from litflock.strategies.gossip.graphs.topology import without_drop_out
 
 #: The values that follow a model where it may be late or lost: its count of 1, its round, and its node's recent delay.
 _TALLIES = 3

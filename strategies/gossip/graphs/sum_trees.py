@@ -8,12 +8,12 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from litflock.strategies.gossip.graphs.spanning import long_path
-from litflock.strategies.gossip.graphs.topology import Topology
+from litflock.strategies.gossip.graphs.topology import Topology, without_drop_out
 
 
 def all_links(graph: Topology) -> csr_array:
     """Those of any round. A graph that never repeats gives those of as many rounds as it takes to join all nodes."""
-    graph = getattr(graph, "base", graph)
+    graph = without_drop_out(graph)
     links = graph.matrix(0)
     for index in itertools.count(1):
         if index >= (graph.period or 0) and connected_components(links, connection="strong")[0] == 1:

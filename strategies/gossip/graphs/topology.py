@@ -143,3 +143,8 @@ def _canonical(matrix: csr_array) -> csr_array:
     result.sum_duplicates()
     result.eliminate_zeros()
     return result
+
+
+def without_drop_out(graph: Topology) -> Topology:
+    """The graph whose links drop out, or `graph` itself if none do."""
+    return getattr(graph, "base", graph)

@@ -10,9 +10,10 @@ from rich.filesize import decimal
 
 from litflock.strategies.gossip.algorithms.auto.brake import brakable, rank_for
 from litflock.strategies.gossip.algorithms.auto.terms import ADAPTIVE, KNOWN
-from litflock.strategies.gossip.algorithms.base import Setup, without_drop_out
+from litflock.strategies.gossip.algorithms.base import Setup
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
+from litflock.strategies.gossip.graphs.topology import without_drop_out
 
 RULES = ("relay", "dsgd", "push-sum")
 #: `Choice.rule` where the gradient is shared, and no models travel: by any route, or along the graph's links.

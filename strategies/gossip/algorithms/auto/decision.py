@@ -7,10 +7,11 @@ import numpy as np
 from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.auto import choice
 from litflock.strategies.gossip.algorithms.auto.choice import SHARED, SUMMED, Options
-from litflock.strategies.gossip.algorithms.base import Setup, without_drop_out
+from litflock.strategies.gossip.algorithms.base import Setup
 from litflock.strategies.gossip.errors import CheckpointMismatchError
 from litflock.strategies.gossip.graphs import Topology
 from litflock.strategies.gossip.graphs.spanning import SpanningTree
+from litflock.strategies.gossip.graphs.topology import without_drop_out
 
 # The bounds of the runs in docs/auto.md that end within two points of pooled training.
 _OPTIMIZERS = ("SGD", "Adam", "AdamW")
