@@ -289,6 +289,22 @@ def test_real_sites_sum_through_the_one_that_listens(tmp_path, monkeypatch):
         assert "relayed" not in sent and counted == pytest.approx(copies * 0.02 * 15 * weights.nbytes, rel=0.02)
 
 
+def at_a_site_from(me, checkpoint):
+    saver = ModelCheckpoint(f"site{me}", "{step}", every_n_train_steps=7, save_top_k=-1)
+    callbacks = [saver, ledger := Ledger()]
+    trainer = site_trainer({"algorithm": BUDGET}, precision="64-true", callbacks=callbacks, enable_checkpointing=True)
+    resume = checkpoint and f"site{me}/{checkpoint}"
+    trainer.fit(module := model(), DataLoader(one_class_sites(3, 120)[me], 4), ckpt_path=resume)
+    assert len(ledger.sent) == (9 if checkpoint else 30)
+    return flat(module)
+
+
+@pytest.mark.slow
+def test_real_sites_resume_with_the_same_bits():
+    whole, resumed = (run_sites(at_a_site_from, 3, checkpoint) for checkpoint in (None, "step=21.ckpt"))
+    assert all(torch.equal(each, whole[0]) for each in (*whole, *resumed))
+
+
 class Slowed(Model):
     def on_train_batch_end(self, *_):
         """The links take a minute a step, by the channel's clock and the advice's."""
