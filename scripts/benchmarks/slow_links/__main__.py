@@ -27,16 +27,26 @@ from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
 
 SITE_BATCH, POOLED_STEPS, POOLED_LR, POINTS = 64, 400, 0.002, 20
 BUDGET, LATE, GENTLE = "auto:budget=0.02", "auto:budget=0.02,delay=1", "diloco:outer_lr=1,outer_momentum=0.5"
-_RATES = (0.003, 0.002, 0.005, 0.001)
-#: The first trial races, and `--tune` runs them all.
+# A schedule's length decides when a run gets there, so it is tuned too.
+_EVERY_STEP = [(steps, lr) for steps in (200, 300, 400) for lr in (0.002, 0.004, 0.008)]
+_ROUNDS = [(200 * local, lr, local) for local in (3, 10) for lr in (0.001, 0.003)]
+#: What `--tune` tries. `auto` takes DDP's steps, and so its settings. A delay keeps the budget's.
 TRIALS = {
-    BUDGET: [Contender(BUDGET, 400, lr) for lr in _RATES],
-    LATE: [Contender(LATE, 400, lr) for lr in _RATES],
-    "auto": [Contender("auto", 100, lr) for lr in _RATES],
-    "DDP": [Contender("ddp", 100, lr) for lr in _RATES],
-    "DDP with PowerSGD": [Contender("powersgd", 120, lr, rank=rank) for lr in _RATES[:2] for rank in (16, 4)],
-    "fedavg": [Contender("fedavg", 80 * local, lr, local) for local in (5, 20) for lr in (0.001, 0.003)],
-    "diloco": [Contender(rule, 80 * local, 0.001, local) for local in (5, 20) for rule in (GENTLE, "diloco")],
+    BUDGET: [Contender(BUDGET, *each) for each in _EVERY_STEP],
+    "DDP": [Contender("ddp", *each) for each in _EVERY_STEP],
+    "DDP with PowerSGD": [Contender("powersgd", *each, rank=rank) for each in _EVERY_STEP for rank in (4, 16)],
+    "fedavg": [Contender("fedavg", *each) for each in _ROUNDS],
+    "diloco": [Contender(rule, *each) for each in _ROUNDS for rule in (GENTLE, "diloco")],
+}
+#: Each one's trial that reached the target in the fewest exchanges with seed 1, or else came closest.
+RACERS = {
+    BUDGET: Contender(BUDGET, 300, 0.004),
+    LATE: Contender(LATE, 300, 0.004),
+    "auto": Contender("auto", 300, 0.004),
+    "DDP": Contender("ddp", 300, 0.004),
+    "DDP with PowerSGD": Contender("powersgd", 300, 0.004, rank=16),
+    "fedavg": Contender("fedavg", 2000, 0.003, local_steps=10),
+    "diloco": Contender(GENTLE, 2000, 0.003, local_steps=10),
 }
 
 
@@ -93,7 +103,7 @@ def race(config: Any) -> None:
     dist.init_process_group("gloo")
     task = Task(config.seed, config.tune)
     for name in config.only:
-        for index, trial in enumerate(TRIALS[name][: None if config.tune else 1]):
+        for index, trial in enumerate(TRIALS.get(name, ()) if config.tune else [RACERS[name]]):
             rounds = round(config.length * trial.steps / trial.local_steps)
             contender = replace(trial, steps=rounds * trial.local_steps)
             module, meter = task.module(contender.lr), Snapshots(contender)
@@ -142,19 +152,21 @@ def draw(runs: dict[str, Any], target: float, config: Any) -> None:
 def main(argv: list[str]) -> None:
     parser = command_parser("benchmark slow_links", __doc__)
     parser.add_argument("--record", type=Path, default=Path("runs/slow-links.json"), help="The picture goes beside it.")
-    parser.add_argument("--only", nargs="*", choices=list(TRIALS), default=list(TRIALS), help="Those to run anew.")
+    parser.add_argument("--only", nargs="*", choices=list(RACERS), default=list(RACERS), help="Those to run anew.")
     parser.add_argument("--mbps", type=float, default=100)
     parser.add_argument("--delay_ms", type=float, default=20, help="One way.")
     parser.add_argument("--length", type=float, default=1, help="Make each contender's run so many times as long.")
     parser.add_argument("--seed", type=int, default=11)
-    parser.add_argument("--tune", type=bool, default=False, help="Run all trials, and score held-out data.")
+    parser.add_argument("--tune", type=bool, default=False, help="Simulate all trials, and score held-out data.")
     config = parser.parse_args(argv)
     silence_process()
     if "RANK" in os.environ:
         race(config)
         return
     config.record.parent.mkdir(parents=True, exist_ok=True)
-    if config.only:
+    if config.tune:
+        run_module(str(__package__), argv, 1)
+    elif config.only:
         run_module(str(__package__), argv, SITES, delay_ms=config.delay_ms, mbps=config.mbps)
     runs = read_runs(config.record)
     if "pooled" not in runs:

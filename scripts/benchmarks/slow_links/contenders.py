@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from litflock.datamodules import NodeDataModule
 from litflock.scripts.benchmarks.hosts import INTERFACE
@@ -63,17 +63,20 @@ class _PowerSGD(Callback):
 def fit(
     contender: Contender, module: LightningModule, sites: list[Dataset[Any]], batch: int, *callbacks: Callback
 ) -> Any:
-    """Every rank calls it. Returns the strategy."""
-    options = {"accelerator": "cpu", "num_nodes": SITES, "max_epochs": -1, "max_steps": contender.steps}
+    """Every rank calls it. Returns the strategy. A lone process stands in for all sites, for quicker tuning."""
+    hosts = dist.get_world_size()
+    options = {"accelerator": "cpu", "num_nodes": hosts, "max_epochs": -1, "max_steps": contender.steps}
     if contender.rule in ("ddp", "powersgd"):
         hook = [_PowerSGD(contender.rank)] if contender.rule == "powersgd" else []
         strategy = DDPStrategy(gradient_as_bucket_view=True)
         trainer = bare_trainer(
             strategy=strategy, use_distributed_sampler=False, callbacks=[*hook, *callbacks], **options
         )
-        trainer.fit(module, DataLoader(sites[dist.get_rank()], batch, shuffle=True, drop_last=True))
+        # Both are linear in the sites' gradients, so one process can take their joined batch.
+        own = ConcatDataset[Any](sites[dist.get_rank() :: hosts])
+        trainer.fit(module, DataLoader(own, batch * SITES // hosts, shuffle=True, drop_last=True))
     else:
-        gossip = GossipStrategy(algorithm=contender.rule, local_steps=contender.local_steps, final_rounds=0)
+        gossip = GossipStrategy(SITES, algorithm=contender.rule, local_steps=contender.local_steps, final_rounds=0)
         trainer = bare_trainer(strategy=gossip, callbacks=list(callbacks), **options)
         trainer.fit(module, datamodule=NodeDataModule(sites, batch_size=batch))
     return trainer.strategy

@@ -77,10 +77,20 @@ def measure(config: Any) -> None:
     dist.destroy_process_group()
 
 
+def report(slow: dict[str, Any]) -> None:
+    ours = slow[BUDGET]
+    print(f"A step takes {ours['seconds']:.2f} s.")
+    if ddp := slow.get("ddp"):
+        print(f"DDP's takes {ddp['seconds']:.2f} s, which is {ddp['seconds'] / ours['seconds']:.1f}x as long.")
+    print(f"Coding takes {ours['coding']:.1%} of the CPU time, and {ours['median_coding']:.1%} of the median step's.")
+    counted, on_wire = ours["counted"], ours["on_wire"]
+    print(f"{counted / ours['plain']:.3%} of the bytes are counted. The wire has seen {on_wire / counted:.3f}x those.")
+
+
 def main(argv: list[str]) -> None:
     parser = command_parser("benchmark slow_links.step", __doc__)
     parser.add_argument("--batch_size", type=int, default=16, help="At each site, of 32 pixels.")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--mbps", type=float, default=100)
     parser.add_argument("--delay_ms", type=float, default=20, help="One way.")
     parser.add_argument("--with_ddp", type=bool, default=True)
@@ -93,15 +103,10 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "slow"), Path(folder, "fast")
         run_module(__spec__.name, [*argv, f"--result={files[0]}"], SITES, delay_ms=config.delay_ms, mbps=config.mbps)
+        report(slow := json.loads(files[0].read_text()))
         run_module(__spec__.name, [*argv, f"--result={files[1]}", "--with_ddp=false"], SITES)
-        slow, fast = (json.loads(file.read_text()) for file in files)
-    ours, unthrottled = slow[BUDGET], fast[BUDGET]["seconds"]
-    print(f"A step takes {ours['seconds']:.2f} s, which is {ours['seconds'] / unthrottled:.2f}x its time unthrottled.")
-    if ddp := slow.get("ddp"):
-        print(f"DDP's takes {ddp['seconds']:.2f} s, which is {ddp['seconds'] / ours['seconds']:.1f}x as long.")
-    print(f"Coding takes {ours['coding']:.1%} of the CPU time, and {ours['median_coding']:.1%} of the median step's.")
-    counted, on_wire = ours["counted"], ours["on_wire"]
-    print(f"{counted / ours['plain']:.3%} of the bytes are counted. The wire has seen {on_wire / counted:.3f}x those.")
+        unthrottled = json.loads(files[1].read_text())[BUDGET]["seconds"]
+    print(f"The throttled step takes {slow[BUDGET]['seconds'] / unthrottled:.2f}x its time unthrottled.")
 
 
 if __name__ == "__main__":
