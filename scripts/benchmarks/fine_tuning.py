@@ -26,9 +26,6 @@ Samples = tuple[Tensor, Tensor]
 
 
 class Classifier(LightningModule):
-    #: The head's learning rate, as a multiple of the backbone's.
-    head_rate = 1
-
     def __init__(self, network: str) -> None:
         super().__init__()
         self.backbone = build_network(network, CLASSES, in_channels=1, image_size=32)
@@ -42,16 +39,12 @@ class Classifier(LightningModule):
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> Any:
-        groups = [{"params": self.head.parameters(), "factor": self.head_rate}]
-        groups.append({"params": [each for each in self.backbone.parameters() if each.requires_grad]})
-        return torch.optim.AdamW(groups, RATE)
+        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], RATE)
 
     def on_train_batch_start(self, batch: Samples, batch_idx: int) -> None:
         # By hand, since Lightning's schedulers know nothing of a group that comes later.
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = (
-                RATE * group.get("factor", 1) * (1 - self.global_step / self.trainer.estimated_stepping_batches)
-            )
+            group["lr"] = RATE * (1 - self.global_step / self.trainer.estimated_stepping_batches)
 
 
 @dataclass(frozen=True)
@@ -101,25 +94,17 @@ def unfreezing(task: Task) -> Iterator[tuple[str, float]]:
         yield f"unfreezing, {rule}", accuracy(module, *task.test)
 
 
-def by_site(task: Task, change: Callable[[int, Tensor, Tensor], Samples], personal: Any, head_rate: int = 1) -> float:
+def by_site(task: Task, change: Callable[[int, Tensor, Tensor], Samples], personal: Any) -> float:
     """The mean over 4 sites, each scored with its own model on its own quarter of the test images."""
     train, test = ([change(site, x[site::4], y[site::4]) for site in range(4)] for x, y in (task.train, task.test))
-    module = task.new_module()
-    module.head_rate = head_rate
-    strategy = task.fit(module, [TensorDataset(*each) for each in train], personal=personal)
+    strategy = task.fit(task.new_module(), [TensorDataset(*each) for each in train], personal=personal)
     return statistics.fmean(strategy.map_nodes(lambda own: accuracy(own, *test[strategy.current_node or 0])))
 
 
-def other_names(task: Task, head_rate: int = 1) -> Iterator[tuple[str, float]]:
+def other_names(task: Task) -> Iterator[tuple[str, float]]:
     names = [torch.randperm(CLASSES, generator=torch.Generator().manual_seed(site)) for site in range(4)]
-    head = f"head at {head_rate} times the rate"
-    yield f"common names, shared {head}", by_site(task, lambda site, x, y: (x, y), None, head_rate)
-    yield f"other names, personal {head}", by_site(task, lambda site, x, y: (x, names[site][y]), ["head"], head_rate)
-
-
-def faster_heads(task: Task) -> Iterator[tuple[str, float]]:
-    """The same with a higher rate for the heads, which each learn from one site's images alone."""
-    return other_names(task, head_rate=10)
+    yield "common names, shared head", by_site(task, lambda site, x, y: (x, y), None)
+    yield "other names, personal heads", by_site(task, lambda site, x, y: (x, names[site][y]), ["head"])
 
 
 def other_contrasts(task: Task) -> Iterator[tuple[str, float]]:
@@ -141,7 +126,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--seeds", type=int, nargs="*", default=[0])
     parser.add_argument("--samples", type=int, default=4096, help="To train on, and as many to score on.")
     parser.add_argument("--epochs", type=int, default=4)
-    parts = {each.__name__: each for each in (unfreezing, other_names, faster_heads, other_contrasts)}
+    parts = {each.__name__: each for each in (unfreezing, other_names, other_contrasts)}
     parser.add_argument("--only", type=str, nargs="*", choices=list(parts), default=list(parts))
     config = parser.parse_args(argv)
     silence_process()
