@@ -63,7 +63,7 @@ def read_windows(folder: Path) -> Tensor:
         if file.is_file() and not file.is_symlink() and file.suffix != ".dat" and "off" not in file.parts
     ]
     text = b"".join(file.read_bytes() for file in files)
-    if len(text) < (CONTEXT + 1) * (NODE_BATCH * STEPS + TEST_WINDOWS):
+    if len(text) < (CONTEXT + 1) * (NODE_BATCH * STEPS + 2 * TEST_WINDOWS):
         raise UsageError(
             f"{folder} does not hold Debian's package {folder.name}. Get it with `apt-get download {folder.name}`, "
             f"and unpack it with `dpkg-deb -x {folder.name}_*.deb {folder}`."
@@ -72,10 +72,14 @@ def read_windows(folder: Path) -> Tensor:
     return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))].long()
 
 
-def text_task(fortunes: Path, pooled: bool) -> tuple[LightningModule, LightningDataModule]:
-    """Every site holds one epoch of `STEPS` batches, and the test set holds all languages in equal shares."""
+def text_task(fortunes: Path, pooled: bool, held_out: bool = False) -> tuple[LightningModule, LightningDataModule]:
+    """Every site holds one epoch of `STEPS` batches, and the test set holds all languages in equal shares.
+
+    With `held_out`, which is for tuning, other windows take the test set's place.
+    """
     languages = [read_windows(fortunes / package) for package in PACKAGES]
     sites = [each[: NODE_BATCH * STEPS] for each in languages]
-    test = TensorDataset(torch.cat([each[-TEST_WINDOWS:] for each in languages]))
+    scored = slice(-2 * TEST_WINDOWS, -TEST_WINDOWS) if held_out else slice(-TEST_WINDOWS, None)
+    test = TensorDataset(torch.cat([each[scored] for each in languages]))
     train = [TensorDataset(each) for each in ([torch.cat(sites)] if pooled else sites)]
     return ByteModel(), NodeDataModule(train, batch_size=NODE_BATCH * (len(sites) if pooled else 1), test=test)

@@ -62,7 +62,7 @@ def task_of(task: str, seed: int, config: Any) -> tuple[LightningModule, Lightni
     """The module, the sites' data, the loader to score on, and the steps."""
     network, optimizer = task.split("/")
     if network == "transformer":
-        module, sites = text_task(config.fortunes, pooled=False)
+        module, sites = text_task(config.fortunes, pooled=False, held_out=config.held_out)
         return module, sites, sites.test_dataloader(), TEXT_STEPS
     data: LightningDataModule
     options: dict[str, Any] = {"schedule": "cosine", "warmup": 0.05}
@@ -118,7 +118,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--fortunes", type=Path, default=Path("data/fortunes"), help="One folder for each package.")
     parser.add_argument("--cifar", type=Path, default=Path("data"), help="It holds train/CLASS/ and test/CLASS/.")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(SEEDS), help="Tune on others than these.")
-    parser.add_argument("--held_out", type=bool, default=False, help="Score a tenth of the training set, for tuning.")
+    parser.add_argument("--held_out", type=bool, default=False, help="Score data that is set aside for tuning.")
     config = parser.parse_args(argv)
     silence_process()
     runs = {

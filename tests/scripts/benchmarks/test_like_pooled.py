@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from litflock.common.errors import UsageError
 from litflock.datamodules import SyntheticDataModule
@@ -40,8 +41,21 @@ def test_text_leaves_out_indices_and_the_offensive_part(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="apt-get download"):
         text.read_windows(tmp_path)
     for name, letter in ("plain", b"a"), ("plain.dat", b"b"), ("off/rude", b"c"):
-        (folder / name).write_bytes(letter * 5000)
+        (folder / name).write_bytes(letter * 9000)
     assert text.read_windows(tmp_path).unique().tolist() == [ord("a")]
+
+
+def test_the_text_for_tuning_is_neither_trained_on_nor_from_the_test_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "STEPS", 2)
+    monkeypatch.setattr(text, "read_windows", lambda _: torch.arange(2 * text.NODE_BATCH + 2 * text.TEST_WINDOWS))
+
+    def windows(loader):
+        return {int(window) for (window,) in loader.dataset}
+
+    reported, tuned = (text.text_task(tmp_path, pooled=True, held_out=held_out)[1] for held_out in (False, True))
+    scored = windows(tuned.test_dataloader())
+    assert len(scored) == text.TEST_WINDOWS and min(scored) >= 2 * text.NODE_BATCH
+    assert not scored & windows(reported.test_dataloader())
 
 
 def test_the_documented_tables_are_the_record_s():
