@@ -26,6 +26,8 @@ MEMORY = 0.7
 #: A long axis is turned in blocks, which bounds the arithmetic for each value. Large parameters take smaller ones.
 _BLOCK, _BLOCK_OF_LARGE, _LARGE = 256, 32, 2**18
 _SPACING = 1e-4
+#: No direction counts as less than this share of the mean, or it would never be sent and so never be seen to grow.
+_FLOOR = 0.02
 #: So many blocks of each other axis give samples enough.
 _SAMPLED = 2
 
@@ -112,7 +114,7 @@ class Basis:
         exact = _exact(samples).flatten()
         return float(exact @ exact) / max(1, len(exact))
 
-    def turn(self, state: State, floor: float) -> None:
+    def turn(self, state: State) -> None:
         """Take the principal directions of what has been observed."""
         for name, width in zip(self._names, self._widths, strict=True):
             products, basis = state[f"{name}/products"].cpu(), state[f"{name}/basis"]
@@ -126,7 +128,7 @@ class Basis:
             directions *= torch.where((places + 1).sin() @ directions < 0, -1, 1).unsqueeze(1)
             state[f"{name}/basis"] = (basis.cpu().double() @ directions).to(basis)
             state[f"{name}/products"] = torch.diag_embed(variances * MEMORY)
-            state[f"{name}/levels"] = ((variances / variances.mean() + floor).log2() * OCTAVE).round().short()
+            state[f"{name}/levels"] = ((variances / variances.mean() + _FLOOR).log2() * OCTAVE).round().short()
 
     def _dimension_of(self, axis: int) -> int:
         return len(self._axes) + (axis + 1) % len(self._axes)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from litflock.strategies.gossip.algorithms.auto.budget.basis import MEMORY, Basis
 from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import Result
-from litflock.strategies.gossip.algorithms.auto.budget.schedule import OCTAVE, Emphasis, Plan, plans_for
+from litflock.strategies.gossip.algorithms.auto.budget.schedule import OCTAVE, Plan, plans_for
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import FEWEST_BITS, TILE, bytes_of
 from litflock.strategies.gossip.algorithms.base import Step
 from litflock.strategies.gossip.algorithms.precision import wide_dtype
@@ -39,8 +39,9 @@ _SIZE_FOR_PARTS, _CUTS = 2**16, (0.08, 0.35)
 class Code:
     """Its state is in the `Step` that each call is given. A step's message has about `size` bytes."""
 
-    def __init__(self, shapes: Sequence[Sequence[int]], size: int, emphasis: Emphasis) -> None:
-        self._emphasis = emphasis
+    def __init__(self, shapes: Sequence[Sequence[int]], size: int, is_adaptive: bool) -> None:
+        # An adaptive optimizer takes steps as long on small gradients as on large ones, so layers count more alike.
+        self._damping = 2 if is_adaptive else 1
         self._bases = [Basis(f"code/{index}", shape) for index, shape in enumerate(shapes)]
         self._sizes = [basis.size for basis in self._bases]
         starts = [0, *accumulate(basis.tiles for basis in self._bases)]
@@ -83,7 +84,7 @@ class Code:
     def plans(self, step: Step, nodes: int, size: int) -> tuple[list[Plan], int]:
         """One for each part, with `size` bytes for each node to sum. The number is a check of what they rest on."""
         levels, ages = self._arranged(step), _ages(step)[:-1]
-        plans = plans_for(levels, ages, self._tiles_of_parts, nodes, size, self._emphasis)
+        plans = plans_for(levels, ages, self._tiles_of_parts, nodes, size)
         # A node that has been given a copy of another's residual differs too.
         misplaced = int((step.links.nodes - step.state["owner"]).sum())
         return plans, zlib.crc32(levels.data, (size + int(step.shared["code/steps"])) % 2**32) + misplaced
@@ -166,7 +167,7 @@ class Code:
                 continue
             tables = [step.state[name][:, tiles] for name in ("residual", "drift")]
             plain = [basis.from_tiles(shared, table) for table in tables]
-            basis.turn(shared, self._emphasis.floor)
+            basis.turn(shared)
             self._within[index] = basis.arrange(shared, step.x.device)
             for table, rows in zip(tables, plain, strict=True):
                 table.copy_(basis.to_tiles(shared, rows))
@@ -177,7 +178,7 @@ class Code:
         levels = (energies.clamp(min=1e-60).log2() * OCTAVE).round().int()
         seen = levels.repeat_interleave(torch.tensor([basis.tiles for basis in self._bases]) * (energies > 0))
         levels = (levels - (seen.median() if len(seen) else 0)).clamp(min=_LOWEST_LEVEL)
-        shared["code/levels"] = levels // self._emphasis.damping
+        shared["code/levels"] = levels // self._damping
         shared["code/energies"] = energies * MEMORY
         self._levels = self._joined(step, self._within)
 

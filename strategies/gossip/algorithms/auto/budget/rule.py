@@ -15,7 +15,7 @@ from litflock.common.errors import UsageError
 from litflock.strategies.gossip.algorithms.auto.budget.account import Account
 from litflock.strategies.gossip.algorithms.auto.budget.code import Code
 from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import CodedSum, Notes, Result, header_bytes
-from litflock.strategies.gossip.algorithms.auto.budget.schedule import FOR_ADAPTIVE, FOR_SGD, Plan
+from litflock.strategies.gossip.algorithms.auto.budget.schedule import Plan
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import FEWEST_BITS, bytes_of
 from litflock.strategies.gossip.algorithms.auto.choice import Options
 from litflock.strategies.gossip.algorithms.auto.decision import Decision, hubs_of
@@ -65,7 +65,7 @@ class BudgetedGradient(SharedGradient):
         self._code = Code(
             run.shapes,
             int(self._budget * self._plain) - self._statistics_bytes(run),
-            FOR_SGD if run.optimizer.is_sgd else FOR_ADAPTIVE,
+            is_adaptive=not run.optimizer.is_sgd,
         )
         #: The nodes that were heard last. Some may be lost before the run regroups.
         self._among = list(range(self._nodes))

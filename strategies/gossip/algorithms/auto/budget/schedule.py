@@ -14,21 +14,8 @@ from litflock.strategies.gossip.algorithms.auto.budget.tiles import FEWEST_BITS,
 
 #: A level is the logarithm of a variance, in these steps for each factor of 2.
 OCTAVE = 8
-
-
-class Emphasis(NamedTuple):
-    """How much more a large gradient counts than a small one."""
-
-    #: What waiting twice as long is worth, in twelfths of an octave.
-    of_age: int
-    #: No direction counts as less than this share of the mean, or it would never be sent and so never be seen to grow.
-    floor: float
-    #: The differences between the parameters' levels are divided by this.
-    damping: int
-
-
-#: An adaptive optimizer takes steps as long on small gradients as on large ones.
-FOR_SGD, FOR_ADAPTIVE = Emphasis(20, 0.02, 1), Emphasis(27, 0.06, 2)
+#: What waiting twice as long is worth, in twelfths of an octave.
+_WORTH_OF_AGE = 20
 
 
 class Plan(NamedTuple):
@@ -41,15 +28,10 @@ class Plan(NamedTuple):
 
 
 def plans_for(
-    levels: NDArray[np.int32],
-    ages: NDArray[np.int32],
-    parts: Sequence[slice],
-    nodes: int,
-    size: int,
-    emphasis: Emphasis,
+    levels: NDArray[np.int32], ages: NDArray[np.int32], parts: Sequence[slice], nodes: int, size: int
 ) -> list[Plan]:
     """Each node's tiles take at most `size` bytes. `ages` count the steps since a tile was sent, from 1."""
-    needs = (levels + _level_of(ages) * emphasis.of_age // 12).astype(np.int16)
+    needs = (levels + _level_of(ages) * _WORTH_OF_AGE // 12).astype(np.int16)
     orders = [np.argsort(-needs[part], kind="stable") + part.start for part in parts]
     firsts = [order[::nodes] for order in orders]
     bits = _bits_within(size, needs[np.concatenate(firsts)].astype(np.int64))

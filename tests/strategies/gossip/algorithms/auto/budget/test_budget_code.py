@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from litflock.strategies.gossip.algorithms.auto.budget.basis import Basis
 from litflock.strategies.gossip.algorithms.auto.budget.coded_sum import noted_size
-from litflock.strategies.gossip.algorithms.auto.budget.schedule import FOR_SGD, plans_for
+from litflock.strategies.gossip.algorithms.auto.budget.schedule import plans_for
 from litflock.strategies.gossip.algorithms.auto.budget.tiles import Format
 
 CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ def test_a_noted_size_is_never_too_small(size):
 def test_a_plan_fits_and_serves_the_neediest_first(seed, tiles, nodes, size):
     levels = np.random.default_rng(seed).integers(-90, 90, tiles).astype(np.int32)
     parts = [slice(tiles // 2, tiles), slice(0, tiles // 2)]
-    plans = plans_for(levels, np.ones(tiles, dtype=np.int32), parts, nodes, size, FOR_SGD)
+    plans = plans_for(levels, np.ones(tiles, dtype=np.int32), parts, nodes, size)
     bits = np.zeros(tiles + 1)
     for plan in plans:
         assert not bits[plan.tiles[plan.tiles < tiles]].any() and (np.diff(plan.bits) <= 0).all()
@@ -59,9 +59,7 @@ def test_a_plan_fits_and_serves_the_neediest_first(seed, tiles, nodes, size):
 
 def test_a_tile_that_has_waited_long_overtakes_a_larger_one():
     levels, whole = np.array([40, 0], dtype=np.int32), [slice(0, 2)]
-    firsts = [
-        plans_for(levels, np.array([1, age], dtype=np.int32), whole, 1, 13, FOR_SGD)[0].tiles.item() for age in (4, 16)
-    ]
+    firsts = [plans_for(levels, np.array([1, age], dtype=np.int32), whole, 1, 13)[0].tiles.item() for age in (4, 16)]
     assert firsts == [0, 1]
 
 
@@ -73,7 +71,7 @@ def learnt(shape, gradients, noise=0.0):
         basis.observe(state, basis.to_tiles(state, gradient.reshape(1, -1))[0], turn)
     for name in [name for name in state if name.endswith("products")]:
         state[name] *= 1 + noise * torch.randn_like(state[name])
-    basis.turn(state, 0.02)
+    basis.turn(state)
     basis.arrange(state, CPU)
     return basis, state
 
