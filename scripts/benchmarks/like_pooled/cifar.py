@@ -24,7 +24,6 @@ WAYS = {
     "no-graph": ("No graph", None, "auto"),
     "ring": ("Ring", "ring", "auto"),
     "one-hop": ("One hop", "ring", "auto:hops=1"),
-    "eight-rows": ("One hop, `reference_rows=8`", "ring", "auto:hops=1,reference_rows=8"),
     "dsgd": ("`dsgd`", "ring", "dsgd"),
 }
 _SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
