@@ -15,7 +15,7 @@ _BUDGETS = (0.1, 0.05, 0.02)
 #: A budget fits if it leaves the links this share of the computing time.
 _FITS = 0.2
 _COST_OF_BUDGET = "On 2%, small networks have lost under half a point in short runs, and ResNet-20 about two."
-_COST_OF_DELAY = "That has cost a perceptron 1.5 points in a short run."
+_COST_OF_DELAY = "That has cost a perceptron about two points in a short run."
 
 
 class LinkAdvice:
