@@ -14,7 +14,7 @@ _NOTABLE_SECONDS = 0.05
 _BUDGETS = (0.1, 0.05, 0.02)
 #: A budget fits if it leaves the links this share of the computing time.
 _FITS = 0.2
-_COST_OF_BUDGET = "On 2%, small networks have lost under half a point in short runs, and ResNet-20 about two."
+_COST_OF_BUDGET = "In short runs on 2%, small networks lose under half a point on average, and ResNet-20 about two."
 _COST_OF_DELAY = "That has cost a perceptron about two points in a short run."
 
 
