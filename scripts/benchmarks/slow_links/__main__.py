@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from litflock.common.figures import new_figure, save_figure
-from litflock.common.formats import read_json, write_json
 from litflock.config.parser import command_parser
 from litflock.datamodules import FashionMNISTDataModule
 from litflock.datamodules.partitioners import dirichlet_partition
 from litflock.lit_models import ImageClassifier
 from litflock.scripts.benchmarks.hosts import run_module
-from litflock.scripts.benchmarks.like_pooled.record import markdown
+from litflock.scripts.benchmarks.like_pooled.record import add_to_record, markdown, read_record
 from litflock.scripts.benchmarks.slow_links.accuracy import perceptron
 from litflock.scripts.benchmarks.slow_links.contenders import SITES, Contender, Meter, fit
 from litflock.scripts.benchmarks.timing import bare_trainer, silence_process
@@ -94,10 +93,6 @@ class Task:
         return self.accuracy(module, module.state_dict())
 
 
-def read_runs(file: Path) -> dict[str, Any]:
-    return read_json(file, "record", version=1)["runs"] if file.exists() else {}
-
-
 def race(config: Any) -> None:
     """On every rank."""
     dist.init_process_group("gloo")
@@ -114,11 +109,7 @@ def race(config: Any) -> None:
                     for at, state in meter.states.items()
                 ]
                 run = {**asdict(contender), "curve": curve, "on_wire": meter.on_wire[-1]}
-                write_json(
-                    config.record,
-                    {"runs": read_runs(config.record) | {name + f" {index}" * config.tune: run}},
-                    version=1,
-                )
+                add_to_record(config.record, name + f" {index}" * config.tune, run)
     dist.destroy_process_group()
 
 
@@ -168,10 +159,10 @@ def main(argv: list[str]) -> None:
         run_module(str(__package__), argv, 1)
     elif config.only:
         run_module(str(__package__), argv, SITES, delay_ms=config.delay_ms, mbps=config.mbps)
-    runs = read_runs(config.record)
+    runs: dict[str, Any] = read_record(config.record)
     if "pooled" not in runs:
         runs["pooled"] = Task(config.seed, config.tune).pooled_accuracy()
-        write_json(config.record, {"runs": runs}, version=1)
+        add_to_record(config.record, "pooled", runs["pooled"])
     target = runs.pop("pooled") - 1
     print(table(runs, target))
     draw(runs, target, config)

@@ -21,6 +21,6 @@ def test_a_contender_arrives_at_its_first_score_on_the_target():
 def test_the_documented_tables_are_the_records():
     page = (DOCS / "slow-links.md").read_text(encoding="utf-8")
     assert accuracy.table(read_record(DOCS / "figures/budget-accuracy.json")) in page
-    runs = race.read_runs(DOCS / "figures/slow-links.json")
+    runs = read_record(DOCS / "figures/slow-links.json")
     target = runs.pop("pooled") - 1
     assert race.table(runs, target) in page
